@@ -1,0 +1,158 @@
+"""Chooses a back end for a platform, and evaluates a `Term` with it."""
+
+import dataclasses
+import functools
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+
+from jax_dcn import _native
+from jax_dcn._cpu import CpuKernels
+from jax_dcn._cuda import CudaSampler
+from jax_dcn._gather import GatherSampler
+from jax_dcn._geometry import Arrays, Call, is_static
+from jax_dcn._sharding import BatchSplit
+from jax_dcn._term import Term
+from jax_dcn._tiling import Tiled
+
+
+class Backend(Protocol):
+    """An operator and its gradients, on arrays with no empty axis and these shapes:
+
+    x `(N, *space, C)`, offsets `(P, G, K, D)`, mask `(P, G, K)`, kernel `(K, C / groups, F)` and
+    result `(P, ...)`, where P counts the output positions of all N images. Results may come back
+    in a wider dtype.
+    """
+
+    def forward(self, call: Call, point: Arrays) -> jax.Array: ...
+
+    def backward(
+        self, call: Call, point: Arrays, cotangent: jax.Array, wanted: Sequence[str]
+    ) -> Arrays: ...
+
+
+_CPU_WORKSPACE = 16 << 20
+_ACCELERATOR_WORKSPACE = 64 << 20
+
+_JNP = Tiled(GatherSampler)
+_COMPILED: dict[str | None, Backend] = {"cpu": CpuKernels(), "cuda": Tiled(CudaSampler)}
+
+
+def _compiled(platform: str | None) -> Backend:
+    problem = _native.problem(platform)
+    if problem:
+        raise RuntimeError(f"implementation='ffi' is not available: {problem}")
+    return _COMPILED[platform]
+
+
+def _default(platform: str | None) -> Backend:
+    if platform != "cuda":
+        return _JNP
+    problem = _native.problem(platform)
+    if problem:
+        _native.warn_once(f"jax_dcn is using its slower jnp path on the GPU: {problem}")
+    return _JNP if problem else _COMPILED[platform]
+
+
+IMPLEMENTATIONS: dict[str | None, Callable[[str | None], Backend]] = {
+    None: _default,
+    "jnp": lambda platform: _JNP,
+    "ffi": _compiled,
+}
+
+
+def lower(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, term: Term) -> Any:
+    backend = IMPLEMENTATIONS[term.call.implementation](platform)
+    if any("result" not in roles for roles in term.inputs[1:]):
+        backend = _JNP  # Directions are applied by differentiating the jnp code.
+    if term.call.reproducible and backend is _JNP and "x" in term.outputs:
+        _require_ordered_scatter(platform)
+    default = _CPU_WORKSPACE if platform == "cpu" else _ACCELERATOR_WORKSPACE
+    evaluate = functools.partial(
+        _evaluate,
+        term,
+        backend,
+        term.call.workspace_bytes or default,
+        _device_count(ctx.module_context.axis_context),
+        ctx.avals_out,
+    )
+    return mlir.lower_fun(evaluate, multiple_results=True)(ctx, *args)
+
+
+def _require_ordered_scatter(platform: str | None) -> None:
+    flag = r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(=(true|1))?(\s|$)"
+    if platform in ("cuda", "rocm") and not re.search(flag, os.environ.get("XLA_FLAGS", "")):
+        raise ValueError(
+            "reproducible=True cannot be kept here: this gradient runs on the jnp path (as do all "
+            "second derivatives), and XLA's scatter on a GPU adds in no fixed order. "
+            "Set XLA_FLAGS=--xla_gpu_deterministic_ops=true before JAX starts."
+        )
+
+
+def _device_count(context: Any) -> int:
+    """The number of devices over which the compiler may still shard this operation."""
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape
+        return math.prod(sizes[axis] for axis in sizes if axis not in context.manual_axes)
+    return getattr(context, "num_devices", 1)
+
+
+def _evaluate(
+    term: Term,
+    backend: Backend,
+    workspace: int,
+    devices: int,
+    avals_out: Sequence[Any],
+    *args: jax.Array,
+) -> list[jax.Array]:
+    if any(0 in array.shape for array in (*args, *avals_out)):
+        return [jnp.zeros(aval.shape, aval.dtype) for aval in avals_out]
+    point = term.unflatten(args)[0]
+    batch = term.batch_shape(point["x"])
+    kernels = point["kernel"].shape[: len(batch)] if "kernel" in point else (1,) * len(batch)
+    split = BatchSplit.of(batch, kernels, devices)
+    rank, mapped = term.call.geometry.rank, split.mapped
+
+    def prepare(role: str, array: jax.Array) -> jax.Array:
+        if role == "x":
+            return split.split(array)
+        tail = array.shape[len(batch) + rank :]
+        array = split.split_kernel(array) if role == "kernel" else split.split(array)
+        return array.reshape(*mapped, -1, *tail)
+
+    def restore(role: str, array: jax.Array, aval: Any) -> jax.Array:
+        merge = split.merge_kernel if role == "kernel" else split.merge
+        return merge(array, aval.shape).astype(aval.dtype)
+
+    # The parts on one device run side by side, so they share its workspace.
+    sharing = max(1, math.prod(filter(is_static, mapped)) // devices)
+    call = dataclasses.replace(term.call, workspace_bytes=max(1, workspace // sharing))
+    function = functools.partial(_differentiate, backend, call, term.outputs)
+    for _ in mapped:
+        function = jax.vmap(function)
+    results = function(term.unflatten(list(map(prepare, term.roles, args))))
+    return [restore(r, results[r], aval) for r, aval in zip(term.outputs, avals_out, strict=True)]
+
+
+def _differentiate(
+    backend: Backend, call: Call, outputs: Sequence[str], groups: Sequence[Arrays]
+) -> Arrays:
+    """Forward mode over the forward or the backward pass, which keeps their tiling."""
+    point, *factors = groups
+    for direction in factors:
+        if "result" not in direction:
+            others = [factor for factor in factors if factor is not direction]
+
+            def moved(arrays: Arrays, others: list[Arrays] = others) -> Arrays:
+                return _differentiate(backend, call, outputs, [{**point, **arrays}, *others])
+
+            return jax.jvp(moved, ({role: point[role] for role in direction},), (direction,))[1]
+    if factors:
+        return backend.backward(call, point, factors[0]["result"], outputs)
+    return {"result": backend.forward(call, point)}

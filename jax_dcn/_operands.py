@@ -1,0 +1,196 @@
+"""Checks the arrays that users pass, and says what the likely mistake was."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_dcn._geometry import Arrays, Geometry, wide_dtype
+
+_FLOATS = tuple(map(jnp.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+_TO_CHANNELS_LAST = "move the channels last with jnp.moveaxis(x, 1, -1), or use jax_dcn.compat"
+
+
+def float_array(name: str, value: Any) -> jax.Array:
+    if not (hasattr(value, "dtype") or hasattr(value, "__jax_array__")):
+        raise TypeError(f"{name} is {type(value).__name__}; expected a JAX or NumPy array.")
+    if isinstance(value, np.ndarray) and not value.dtype.isnative:
+        value = value.astype(value.dtype.newbyteorder("="))
+    array = jnp.asarray(value)
+    if array.dtype not in _FLOATS:
+        cure = f"Convert it with {name}.astype(jnp.float32)."
+        if jnp.issubdtype(array.dtype, jnp.complexfloating):
+            cure = "Treat the real and imaginary parts as separate channels."
+        raise TypeError(
+            f"{name} has dtype {array.dtype}; expected float16, bfloat16, float32 or float64. {cure}"
+        )
+    return array
+
+
+def spatial_shape(x: jax.Array, rank: int) -> tuple[int, ...]:
+    if x.ndim < rank + 1:
+        raise ValueError(
+            f"x has shape {x.shape}; a {rank}D kernel expects (*batch, *space, C) with {rank} "
+            "spatial axes. Add a channel axis with x[..., None] if there is none."
+        )
+    return x.shape[-rank - 1 : -1]
+
+
+def taps_of(kernel: jax.Array) -> tuple[int, ...]:
+    if not 3 <= kernel.ndim <= 5 or 0 in kernel.shape[:-2]:
+        raise ValueError(
+            f"kernel has shape {kernel.shape}; expected (*taps, C / feature_group_count, F) with "
+            "1, 2 or 3 axes of taps, none of them empty."
+        )
+    return kernel.shape[:-2]
+
+
+def check_kernel(x: jax.Array, kernel: jax.Array, groups: int) -> None:
+    rank, channels = kernel.ndim - 2, x.shape[-1]
+    expected = kernel.shape[-2] * groups
+    if channels != expected:
+        leading = x.shape[-rank - 1]
+        cures = []
+        if leading in (expected, kernel.shape[1] * groups):
+            cures.append(f"x looks channels-first: {_TO_CHANNELS_LAST}.")
+        if kernel.shape[1] * groups in (channels, leading) and leading != expected:
+            cures.append(_oihw_cure(rank))
+        if not cures and channels % groups:
+            raise ValueError(
+                f"feature_group_count is {groups}, which does not divide the {channels} channels "
+                f"of x {x.shape}. Choose a number of feature groups that does."
+            )
+        if not cures and kernel.shape[-2] and channels % kernel.shape[-2] == 0:
+            cures.append(f"Did you mean feature_group_count={channels // kernel.shape[-2]}?")
+        raise ValueError(
+            f"x has shape {x.shape}, so {channels} channels, but kernel has shape {kernel.shape}, "
+            f"which with feature_group_count={groups} expects {expected}. The layouts are "
+            f"(*batch, *space, C) and (*taps, C / feature_group_count, F). {' '.join(cures)}"
+        )
+    if kernel.shape[-1] % groups:
+        raise ValueError(
+            f"feature_group_count is {groups}, which does not divide the {kernel.shape[-1]} output "
+            f"features of kernel {kernel.shape}. Choose a number of feature groups that does."
+        )
+
+
+def _oihw_cure(rank: int) -> str:
+    order = (*range(2, rank + 2), 1, 0)
+    return f"kernel looks like PyTorch's OIHW layout: pass kernel.transpose{order}."
+
+
+def check_bias(bias: jax.Array, features: int) -> None:
+    if bias.shape != (features,):
+        raise ValueError(
+            f"bias has shape {bias.shape}; expected ({features},), a value for each output "
+            "feature (the kernel's last axis)."
+        )
+
+
+def _flat_cure(name: str, channels: int, geometry: Geometry) -> str | None:
+    """The cure for an array whose G, K and D axes are still one axis of `channels`."""
+    taps, rank = geometry.tap_count, geometry.rank
+    if name == "mask":
+        fits = channels % taps == 0
+        return f"It looks flat: pass mask.reshape(*mask.shape[:-1], -1, {taps})." if fits else None
+    cures = []
+    if channels % (rank * taps) == 0:
+        cures.append(
+            f"If these are flat offsets of {rank}*G*K channels, pass "
+            f"offsets.reshape(*offsets.shape[:-1], -1, {taps}, {rank})."
+        )
+    if channels % ((rank + 1) * taps) == 0:
+        cures.append(
+            f"If this is a predictor's unsplit output of {rank + 1}*G*K channels, split it: the "
+            f"first {channels // (rank + 1) * rank} are offsets, and the rest mask logits."
+        )
+    return " ".join(cures) or None
+
+
+def _field_cure(name: str, shape: tuple[int, ...], x: jax.Array, geometry: Geometry) -> str:
+    rank, taps = geometry.rank, geometry.tap_count
+    batch_rank = x.ndim - rank - 1
+    batch, out, tail = shape[:batch_rank], shape[batch_rank:][:rank], shape[batch_rank + rank :]
+    full_rank = x.ndim + (2 if name == "offsets" else 1)
+    if len(shape) == x.ndim:
+        if out == geometry.out and (cure := _flat_cure(name, shape[-1], geometry)):
+            return cure
+        if shape[-rank:] == geometry.out:
+            return "It looks channels-first: jax_dcn.compat has converters for that layout."
+    if len(shape) != full_rank:
+        return (
+            f"It needs {full_rank} axes: keep every batch axis of x, and the G and K axes, even "
+            "where they have size 1."
+        )
+    if out != geometry.out:
+        if out == x.shape[-rank:] != geometry.space:
+            return f"x {x.shape} looks channels-first: {_TO_CHANNELS_LAST}."
+        size = "the input's size" if out == geometry.space else f"a map of size {out}"
+        return (
+            f"It has {size}, but needs an entry for each output position: strides "
+            f"{geometry.strides}, padding {geometry.padding} and a {geometry.taps} kernel turn "
+            f"{geometry.space} into {geometry.out}. Predict it with the same strides and padding."
+        )
+    if not _broadcasts(batch, x.shape[:batch_rank]):
+        return (
+            f"Its batch shape {batch} is not that of x, {x.shape[:batch_rank]}. Each batch axis "
+            "must match, or have size 1 to be shared."
+        )
+    if tail[1] not in (1, taps):
+        return (
+            f"A {geometry.taps} kernel has K = {taps} taps, not {tail[1]}. Check the order of G "
+            "and K, and that the kernel's taps are its first axes (an OIHW kernel's are its last)."
+        )
+    return f"The last axis holds one component for each of the {rank} spatial axes."
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    return len(shape) == len(to) and all(a in (1, b) for a, b in zip(shape, to, strict=True))
+
+
+def _groups_of(name: str, field: jax.Array, x: jax.Array, geometry: Geometry) -> int:
+    """Checks the shape of the offsets or the mask, and returns its G."""
+    rank, batch = geometry.rank, x.shape[: -geometry.rank - 1]
+    components = (rank,) if name == "offsets" else ()
+    shape, at = field.shape, len(batch) + rank
+    if not (
+        len(shape) == at + 2 + len(components)
+        and _broadcasts(shape[: len(batch)], batch)
+        and shape[len(batch) : at] == geometry.out
+        and shape[at + 1] in (1, geometry.tap_count)
+        and shape[at + 2 :] == components
+    ):
+        expected = ", ".join(map(str, (*batch, *geometry.out, "G", geometry.tap_count, *components)))
+        layout = f"(*batch, *out, G, K{', D' if components else ''})"
+        raise ValueError(
+            f"{name} has shape {shape}; expected {layout} = ({expected}). "
+            + _field_cure(name, shape, x, geometry)
+        )
+    if shape[at] == 0 or x.shape[-1] % shape[at]:
+        raise ValueError(
+            f"{name} has shape {shape}, so {shape[at]} offset groups, which do not divide the "
+            f"{x.shape[-1]} channels of x {x.shape}. Choose a number of offset groups that does."
+        )
+    return shape[at]
+
+
+def _broadcast(field: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    if field.shape == shape:
+        return field
+    # The gradient of a broadcast is a sum, which must not run in half precision.
+    return jnp.broadcast_to(field.astype(wide_dtype(field.dtype)), shape)
+
+
+def fields(x: jax.Array, offsets: jax.Array, mask: jax.Array | None, geometry: Geometry) -> Arrays:
+    """The offsets and the mask, if there is one, checked and broadcast to their full shapes."""
+    given = {"offsets": offsets} if mask is None else {"offsets": offsets, "mask": mask}
+    counts = [_groups_of(name, field, x, geometry) for name, field in given.items()]
+    if min(counts) not in (1, max(counts)):
+        raise ValueError(
+            f"offsets has {counts[0]} offset groups, but mask has {counts[1]}. "
+            "They must match, or one must have a single group to be shared."
+        )
+    shape = (*x.shape[: -geometry.rank - 1], *geometry.out, max(counts), geometry.tap_count)
+    shapes = {"offsets": (*shape, geometry.rank), "mask": shape}
+    return {name: _broadcast(field, shapes[name]) for name, field in given.items()}
