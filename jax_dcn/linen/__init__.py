@@ -1,0 +1,9 @@
+"""Deformable layers for Flax Linen."""
+
+from jax_dcn._layers.common import require_flax as _require_flax
+
+_require_flax(__name__)
+
+from jax_dcn.linen._conv import DeformConv  # noqa: E402
+
+__all__ = ["DeformConv"]
