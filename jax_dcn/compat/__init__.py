@@ -1,0 +1,37 @@
+"""Other frameworks' deformable convolutions, and converters for their layouts."""
+
+from jax_dcn.compat._frameworks import (
+    mxnet_modulated_deformable_convolution,
+    npu_deformable_conv2d,
+    onnx_deform_conv,
+    paddle_deform_conv2d,
+    torchvision_deform_conv2d,
+)
+from jax_dcn.compat._layouts import (
+    kernel_from_oihw,
+    kernel_to_oihw,
+    mask_from_standard,
+    mask_to_standard,
+    offsets_from_flow,
+    offsets_from_packed,
+    offsets_from_standard,
+    offsets_to_packed,
+    offsets_to_standard,
+)
+
+__all__ = [
+    "kernel_from_oihw",
+    "kernel_to_oihw",
+    "mask_from_standard",
+    "mask_to_standard",
+    "mxnet_modulated_deformable_convolution",
+    "npu_deformable_conv2d",
+    "offsets_from_flow",
+    "offsets_from_packed",
+    "offsets_from_standard",
+    "offsets_to_packed",
+    "offsets_to_standard",
+    "onnx_deform_conv",
+    "paddle_deform_conv2d",
+    "torchvision_deform_conv2d",
+]

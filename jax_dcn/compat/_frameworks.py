@@ -1,0 +1,211 @@
+"""The five interfaces, each with its original's argument names, order and defaults."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_dcn._arguments import PerAxis, integer, one_of, per_axis
+from jax_dcn._operands import float_array
+from jax_dcn.compat._channels_first import (
+    Convolution,
+    Dialect,
+    check_kernel_size,
+    image_and_weight,
+    symmetric_padding,
+)
+from jax_dcn.compat._layouts import offsets_from_packed
+
+_TORCHVISION = Dialect(border="zeros", infers_groups=True)
+_PADDLE = Dialect(border="open", x="x")
+_NPU = Dialect(border="open")
+_MXNET = Dialect(
+    border="open",
+    ranks=(1, 2, 3),
+    x="data",
+    padding="pad",
+    dilation="dilate",
+    groups="num_group",
+    offset_groups="num_deformable_group",
+)
+_ONNX = Dialect(
+    border="zeros",
+    ranks=(1, 2, 3),
+    x="X",
+    weight="W",
+    bias="B",
+    stride="strides",
+    padding="pads",
+    dilation="dilations",
+    groups="group",
+    offset_groups="offset_group",
+)
+_MXNET_LAYOUTS = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
+
+
+def _or_default(value: Any, default: int) -> Any:
+    """MXNet and ONNX leave an attribute unset with None or an empty tuple."""
+    return default if value is None or np.size(value) == 0 else value
+
+
+def _ints(name: str, value: Any, count: int, layout: str, minimum: int) -> tuple[int, ...]:
+    if np.shape(value) != (count,):
+        raise ValueError(f"{name} is {value!r}; expected {count} ints: {layout}.")
+    return per_axis(name, value, count, minimum)
+
+
+def _npu_steps(name: str, value: Sequence[int]) -> tuple[int, ...]:
+    steps = _ints(name, value, 4, "(1, 1, height, width)", 1)
+    if steps[:2] != (1, 1):
+        raise ValueError(f"{name} is {value!r}; expected the NCHW order (1, 1, height, width).")
+    return steps[2:]
+
+
+def torchvision_deform_conv2d(
+    input: ArrayLike,
+    offset: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: PerAxis = (1, 1),
+    padding: PerAxis = (0, 0),
+    dilation: PerAxis = (1, 1),
+    mask: ArrayLike | None = None,
+) -> jax.Array:
+    """`torchvision.ops.deform_conv2d`. Both kinds of group are inferred from the shapes.
+
+    `input` is `(N, C, H, W)`, `offset` `(N, G*kH*kW*2, Ho, Wo)`, `weight` `(F, C/groups, kH, kW)`,
+    `mask` `(N, G*kH*kW, Ho, Wo)`, and the result `(N, F, Ho, Wo)`.
+    """
+    input, weight = image_and_weight(_TORCHVISION, input, weight)
+    pairs = symmetric_padding(_TORCHVISION, padding, 2)
+    conv = Convolution.checked(_TORCHVISION, input, weight, bias, stride, pairs, dilation, None)
+    return conv.standard(offset, mask, None)
+
+
+def paddle_deform_conv2d(
+    x: ArrayLike,
+    offset: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    deformable_groups: int = 1,
+    groups: int = 1,
+    mask: ArrayLike | None = None,
+) -> jax.Array:
+    """`paddle.vision.ops.deform_conv2d`: torchvision's layouts, with the `"open"` border rule."""
+    x, weight = image_and_weight(_PADDLE, x, weight)
+    pairs = symmetric_padding(_PADDLE, padding, 2)
+    conv = Convolution.checked(_PADDLE, x, weight, bias, stride, pairs, dilation, groups)
+    return conv.standard(offset, mask, deformable_groups)
+
+
+def mxnet_modulated_deformable_convolution(
+    data: ArrayLike,
+    offset: ArrayLike,
+    mask: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    kernel: Sequence[int],
+    num_filter: int,
+    stride: PerAxis | None = None,
+    dilate: PerAxis | None = None,
+    pad: PerAxis | None = None,
+    num_group: int = 1,
+    num_deformable_group: int = 1,
+    workspace: int = 1024,
+    no_bias: bool = False,
+    im2col_step: int = 64,
+    layout: str | None = None,
+) -> jax.Array:
+    """MXNet's `contrib.ModulatedDeformableConvolution`, for NCW, NCHW and NCDHW data.
+
+    The layouts are torchvision's, and the border rule is `"open"`. `workspace` bounds the sampled
+    columns, in MB. That leaves `im2col_step` nothing to do, so it need not divide the batch size.
+    """
+    data, weight = image_and_weight(_MXNET, data, weight)
+    rank = data.ndim - 2
+    one_of(f"layout (for data of shape {data.shape})", layout, (None, _MXNET_LAYOUTS[rank]))
+    check_kernel_size(_MXNET, "kernel", kernel, weight)
+    if integer("num_filter", num_filter, 0) != weight.shape[0]:
+        raise ValueError(
+            f"num_filter is {num_filter}, but weight has shape {weight.shape}; expected "
+            "(num_filter, C / num_group, *kernel)."
+        )
+    if no_bias and bias is not None:
+        raise ValueError("no_bias is True, but a bias was passed. Drop one of the two.")
+    integer("im2col_step", im2col_step)
+    workspace_bytes = max(1, integer("workspace", workspace, 0) * 2**20)
+    pairs = symmetric_padding(_MXNET, _or_default(pad, 0), rank)
+    stride, dilate = _or_default(stride, 1), _or_default(dilate, 1)
+    conv = Convolution.checked(_MXNET, data, weight, bias, stride, pairs, dilate, num_group)
+    return conv.standard(offset, float_array("mask", mask), num_deformable_group, workspace_bytes)
+
+
+def npu_deformable_conv2d(
+    input: ArrayLike,
+    weight: ArrayLike,
+    offset: ArrayLike,
+    bias: ArrayLike | None,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int] = (1, 1, 1, 1),
+    groups: int = 1,
+    deformable_groups: int = 1,
+    modulated: bool = True,
+) -> tuple[jax.Array, jax.Array]:
+    """`torch_npu.npu_deformable_conv2d`, with the `"open"` border rule.
+
+    `offset` has the channels `([dx, dy, mask], G, kH, kW)`, with no mask plane unless `modulated`.
+    `stride` and `dilation` are `(1, 1, h, w)`, and `padding` is (top, bottom, left, right).
+
+    Returns:
+        The output `(N, F, Ho, Wo)` and the masked samples `(N, C, Ho*kH, Wo*kW)`. Under `jit`, the
+        one that is not used is not computed.
+    """
+    input, weight = image_and_weight(_NPU, input, weight)
+    check_kernel_size(_NPU, "kernel_size", kernel_size, weight)
+    top, bottom, left, right = _ints("padding", padding, 4, "(top, bottom, left, right)", 0)
+    stride, dilation = _npu_steps("stride", stride), _npu_steps("dilation", dilation)
+    pairs = [(top, bottom), (left, right)]
+    conv = Convolution.checked(_NPU, input, weight, bias, stride, pairs, dilation, groups)
+    offset = float_array("offset", offset)
+    offset_groups = conv.offset_groups(deformable_groups, offset)
+    conv.check_field("offset", offset, offset_groups, 3 if modulated else 2)
+    offsets, mask = offsets_from_packed(offset, conv.geometry.taps, modulated=modulated)
+    return conv.apply(offsets, mask), conv.sample(offsets, mask)
+
+
+def onnx_deform_conv(
+    X: ArrayLike,
+    W: ArrayLike,
+    offset: ArrayLike,
+    B: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    offset_group: int = 1,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> jax.Array:
+    """ONNX's `DeformConv`, in 1D, 2D or 3D. `pads` lists every axis's begin, then every end.
+
+    The layouts are torchvision's. ONNX defines no gradients; these follow the `"zeros"` rule.
+    """
+    X, W = image_and_weight(_ONNX, X, W)
+    rank = X.ndim - 2
+    if kernel_shape is not None:
+        check_kernel_size(_ONNX, "kernel_shape", kernel_shape, W)
+    pads = (0,) * 2 * rank if pads is None else pads
+    pads = _ints("pads", pads, 2 * rank, "the begin of every spatial axis, then every end", 0)
+    pairs = list(zip(pads[:rank], pads[rank:], strict=True))
+    strides, dilations = _or_default(strides, 1), _or_default(dilations, 1)
+    conv = Convolution.checked(_ONNX, X, W, B, strides, pairs, dilations, group)
+    return conv.standard(offset, mask, offset_group)
