@@ -1,0 +1,101 @@
+"""Where a layer samples, as positions and as a few numbers for a training log."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_dcn import _arguments, _operands
+from jax_dcn._arguments import Padding, PerAxis
+from jax_dcn._geometry import Arrays, Geometry, wide_dtype
+
+
+def checked_fields(
+    x: ArrayLike,
+    offsets: ArrayLike,
+    mask: ArrayLike | None,
+    kernel_size: Sequence[int],
+    strides: PerAxis,
+    padding: Padding,
+    kernel_dilation: PerAxis,
+) -> tuple[Geometry, Arrays]:
+    """The geometry of a call, and its offsets and mask at full shape, in float32 or better."""
+    x, offsets = _operands.float_array("x", x), _operands.float_array("offsets", offsets)
+    mask = None if mask is None else _operands.float_array("mask", mask)
+    taps = _arguments.kernel_taps(kernel_size)
+    space = _operands.spatial_shape(x, len(taps))
+    geometry = _arguments.make_geometry(space, taps, strides, padding, kernel_dilation)
+    fields = _operands.fields(x, offsets, mask, geometry)
+    return geometry, {name: field.astype(wide_dtype(field.dtype)) for name, field in fields.items()}
+
+
+def regular_grid(geometry: Geometry) -> jax.Array:
+    """The integer positions of the taps before any offset: `(*out, 1, K, D)`."""
+    outputs = jnp.moveaxis(jnp.indices(geometry.out), 0, -1)[..., None, None, :]
+    taps = np.indices(geometry.taps).reshape(geometry.rank, -1).T
+    from_first = taps * geometry.dilation - [low for low, _ in geometry.padding]
+    with jax.numpy_rank_promotion("allow"):
+        return outputs * np.array(geometry.strides) + from_first
+
+
+def sampling_positions(
+    x: ArrayLike,
+    offsets: ArrayLike,
+    *,
+    kernel_size: Sequence[int],
+    strides: PerAxis = 1,
+    padding: Padding = "SAME",
+    kernel_dilation: PerAxis = 1,
+) -> jax.Array:
+    """The position of every sample in `x`: `(*batch, *out, G, K, D)`, in axis order (y, x).
+
+    The arguments are those of `deform_sample`, and only the shape of `x` is read. Pixel centres
+    are at the integers. The result is float32, or float64 if the offsets are.
+    """
+    geometry, fields = checked_fields(
+        x, offsets, None, kernel_size, strides, padding, kernel_dilation
+    )
+    return _positions(geometry, fields["offsets"])
+
+
+def _positions(geometry: Geometry, offsets: jax.Array) -> jax.Array:
+    return offsets + jnp.broadcast_to(regular_grid(geometry).astype(offsets.dtype), offsets.shape)
+
+
+def offset_summary(
+    x: ArrayLike,
+    offsets: ArrayLike,
+    *,
+    kernel_size: Sequence[int],
+    strides: PerAxis = 1,
+    padding: Padding = "SAME",
+    kernel_dilation: PerAxis = 1,
+) -> dict[str, jax.Array]:
+    """Three scalars for a training log. Works under `jit`, with `sampling_positions`' arguments.
+
+    Returns:
+        `"mean_offset"` and `"max_offset"`, Euclidean lengths in pixels, and `"outside"`, the share
+        of samples that touch no pixel: those not in `-1 < position < size` on some axis. Taps in
+        the padding are outside, so the share is above 0 even for zero offsets. A NaN offset makes
+        both lengths NaN and counts as outside. With no samples, all three are 0.
+    """
+    geometry, fields = checked_fields(
+        x, offsets, None, kernel_size, strides, padding, kernel_dilation
+    )
+    offsets = fields["offsets"]
+    # Unlike a root of squares, hypot does not overflow and has a finite gradient at zero.
+    lengths = functools.reduce(jnp.hypot, jnp.unstack(jnp.abs(offsets), axis=-1))
+    positions = _positions(geometry, offsets)
+    sizes = jnp.broadcast_to(jnp.array(geometry.space, offsets.dtype), offsets.shape)
+    inside = ((positions > -1) & (positions < sizes)).all(axis=-1)
+    count = float(max(1, lengths.size))
+    mean = lengths.sum() / count
+    return {
+        "mean_offset": mean,
+        # XLA's maximum can drop a NaN on CPU.
+        "max_offset": jnp.where(jnp.isnan(mean), mean, lengths.max(initial=0)),
+        "outside": (~inside).sum(dtype=offsets.dtype) / count,
+    }

@@ -1,0 +1,134 @@
+"""Pictures of where a layer samples. Needs matplotlib."""
+
+from collections.abc import Sequence as _Sequence
+
+import numpy as _np
+from jax.typing import ArrayLike as _ArrayLike
+
+from jax_dcn import _arguments, _inspect
+
+try:
+    from matplotlib import pyplot as _pyplot
+    from matplotlib.axes import Axes as _Axes
+    from matplotlib.collections import LineCollection as _LineCollection
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "jax_dcn.plot needs matplotlib: pip install matplotlib", name=error.name
+    ) from error
+
+__all__ = ["samples"]
+
+# Marker areas, in square points. The smallest keeps a sample with a zero mask visible.
+_SMALLEST, _LARGEST = 4.0, 90.0
+# Lighter than the default colours, to stand out on photographs.
+_GROUP_COLOURS = (
+    "#ffd400",
+    "#00d5ff",
+    "#ff5ec4",
+    "#6bff5e",
+    "#ff8a2b",
+    "#b794ff",
+    "#ff4040",
+    "#9ff",
+)
+
+
+def _displayable(image: _ArrayLike) -> _np.ndarray:
+    pixels = _np.asarray(image)
+    if pixels.ndim not in (2, 3) or pixels.size == 0:
+        raise ValueError(
+            f"image has shape {pixels.shape}; expected (H, W) or (H, W, C), not empty. Take one "
+            "example from a batch with image[0]."
+        )
+    colour = pixels.shape[2:] == (3,)
+    if colour and pixels.dtype == _np.uint8:
+        return pixels
+    pixels = pixels.astype(_np.float32)
+    if not colour:
+        return pixels.mean(axis=2) if pixels.ndim == 3 else pixels
+    finite = pixels[_np.isfinite(pixels)]
+    low, high = finite.min(initial=0), finite.max(initial=1)
+    return _np.nan_to_num((pixels - low) / (high - low)).clip(0, 1)
+
+
+def _marker_areas(weights: _np.ndarray) -> _np.ndarray:
+    strength = _np.abs(_np.nan_to_num(weights, posinf=0, neginf=0))
+    return _SMALLEST + (_LARGEST - _SMALLEST) * strength / (strength.max() or 1)
+
+
+def _frame(ax: _Axes, points: _np.ndarray, size: _np.ndarray) -> None:
+    """Shows the image and the points near it. One wild offset must not shrink it to nothing."""
+    near = points[((points > -size) & (points < 2 * size)).all(axis=1)]
+    left, top = _np.vstack([near - 1, (-0.5, -0.5)]).min(axis=0)
+    right, bottom = _np.vstack([near + 1, size - 0.5]).max(axis=0)
+    ax.set(xlim=(left, right), ylim=(bottom, top), facecolor="0.35")
+
+
+def samples(
+    image: _ArrayLike,
+    offsets: _ArrayLike,
+    mask: _ArrayLike | None = None,
+    *,
+    pixel: _Sequence[int],
+    kernel_size: _Sequence[int],
+    strides: _arguments.PerAxis = 1,
+    padding: _arguments.Padding = "SAME",
+    kernel_dilation: _arguments.PerAxis = 1,
+    input_size: _Sequence[int] | None = None,
+    ax: _Axes | None = None,
+) -> _Axes:
+    """Draws the samples of one output pixel of a 2D layer over an image.
+
+    White crosses mark the regular grid, and a line leads from each to its sample. Each offset group
+    has a colour, and a dot's area grows with its mask's magnitude, relative to the largest drawn.
+
+    Args:
+        image: `(H, W)` or `(H, W, C)`. Three channels are shown as RGB, rescaled if they leave
+            [0, 1]; any other number, as their mean in grey.
+        offsets: `(Ho, Wo, G, K, 2)`, of one example.
+        mask: `(Ho, Wo, G, K)`.
+        pixel: The (row, column) of the output pixel.
+        kernel_size: As in `deform_sample`, like `strides`, `padding` and `kernel_dilation`.
+        input_size: The (height, width) of the layer's input, if `image` has another resolution: a
+            photograph behind a deep layer, say. The plot's coordinates are the layer's.
+        ax: Where to draw. The default is a new figure.
+
+    Returns:
+        The axes.
+    """
+    pixels = _displayable(image)
+    if len(_arguments.kernel_taps(kernel_size)) != 2:
+        raise ValueError(f"kernel_size is {kernel_size!r}; only 2D layers can be drawn.")
+    if _np.ndim(offsets) != 5:
+        raise ValueError(
+            f"offsets has shape {_np.shape(offsets)}; expected (Ho, Wo, G, K, 2). Take one example "
+            "from a batch with offsets[0]."
+        )
+    size = pixels.shape[:2] if input_size is None else input_size
+    height, width = _arguments.per_axis("input_size", size, 2)
+    no_channels = _np.zeros((height, width, 0), _np.float32)  # Suits any number of offset groups.
+    geometry, fields = _inspect.checked_fields(
+        no_channels, offsets, mask, kernel_size, strides, padding, kernel_dilation
+    )
+    at = _arguments.per_axis("pixel", pixel, 2, minimum=0)
+    if any(index >= count for index, count in zip(at, geometry.out, strict=True)):
+        raise ValueError(f"pixel is {at}; expected a (row, column) in the {geometry.out} output.")
+
+    # matplotlib wants (x, y).
+    grid = _np.asarray(_inspect.regular_grid(geometry))[at][0, :, ::-1]
+    points = grid + _np.asarray(fields["offsets"])[at][..., ::-1]
+    weights = _np.ones(points.shape[:2]) if mask is None else _np.asarray(fields["mask"])[at]
+
+    if ax is None:
+        ax = _pyplot.subplots()[1]
+    ax.imshow(pixels, cmap="gray", extent=(-0.5, width - 0.5, height - 0.5, -0.5))
+    for group, (moved, areas) in enumerate(zip(points, _marker_areas(weights), strict=True)):
+        colour = _GROUP_COLOURS[group % len(_GROUP_COLOURS)]
+        lines = list(_np.stack([grid, moved], axis=1))
+        ax.add_collection(_LineCollection(lines, colors=colour, linewidths=0.7, alpha=0.7))
+        ax.scatter(
+            *moved.T, s=areas, c=colour, edgecolors="black", zorder=3, label=f"group {group}"
+        )
+    ax.scatter(*grid.T, s=30, c="white", marker="+", zorder=2, label="regular grid")
+    _frame(ax, _np.concatenate([grid, *points]), _np.array([width, height]))
+    return ax
