@@ -1,0 +1,1 @@
+"""Short Flax programs: run one with `python -m flax_examples.NAME`."""
