@@ -91,10 +91,16 @@ class Settings:
 
 def hashable(value: Any) -> Any:
     """Lists as tuples, at any depth, since `jit` hashes a layer's attributes."""
-    if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0:
         return tuple(map(hashable, value))
     return value
 
 
 def as_dtype(params: Params, dtype: DTypeLike) -> Params:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), params)
+
+
+def refuse_options(method: str, options: Arguments, names: tuple[str, ...], aim: str) -> None:
+    for name in names:
+        if name in options:
+            raise TypeError(f"{method} does not take {name}: it could not {aim}.")

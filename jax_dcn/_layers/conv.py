@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jax_dcn import _arguments, _operands
 from jax_dcn._api import deform_conv
-from jax_dcn._layers.common import Arguments, Params, Settings
+from jax_dcn._layers.common import Arguments, Params, Settings, refuse_options
 
 Predictor = Callable[[jax.Array], jax.Array]
 Prediction = tuple[jax.Array, jax.Array | None]
@@ -197,9 +197,3 @@ def conv_arguments(conv: Any, flax_conv: Any, options: Arguments) -> Arguments:
     fixed = {"kernel_size": taps, **{name: getattr(conv, name) for name in (*kept, "param_dtype")}}
     refuse_options("from_conv", options, (*fixed, "predictor"), "keep the convolution's output")
     return {"dtype": conv.dtype, "precision": conv.precision, **fixed, **options}
-
-
-def refuse_options(method: str, options: Arguments, names: tuple[str, ...], aim: str) -> None:
-    for name in names:
-        if name in options:
-            raise TypeError(f"{method} does not take {name}: it could not {aim}.")

@@ -8,8 +8,8 @@ import numpy as np
 
 from jax_dcn import _arguments
 from jax_dcn._layers import state as torch_state
-from jax_dcn._layers.common import Arguments, Params
-from jax_dcn._layers.conv import ConvSettings, refuse_options
+from jax_dcn._layers.common import Arguments, Params, refuse_options
+from jax_dcn._layers.conv import ConvSettings
 from jax_dcn._layers.state import State, key
 
 
@@ -45,8 +45,8 @@ def _style(name: str, taps: tuple[int, ...] = (), dilation: Any = 1) -> _Style:
     steps = _arguments.per_axis("kernel_dilation", dilation, len(taps))
     if name == "dcnv2" and any(step > 1 < count for step, count in zip(steps, taps, strict=True)):
         raise ValueError(
-            f"kernel_dilation is {dilation}, but style 'dcnv2' does not dilate its predictor, whose "
-            "map then has another size than the output. Only kernel_dilation=1 is well defined."
+            f"kernel_dilation is {dilation}, but style 'dcnv2' does not dilate its predictor, "
+            "whose map then differs in size from the output. Only a dilation of 1 is well defined."
         )
     return _STYLES[name]
 

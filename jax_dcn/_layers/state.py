@@ -55,7 +55,8 @@ def only_reading(readings: list[Arguments], given: Arguments, found: str, rule: 
     if len(fits) == 1:
         return fits[0]
     if fits:
-        raise ValueError(f"{found}, which fits each of {fits}. Pass offset_groups to choose.")
+        names = " and ".join(fits[0])
+        raise ValueError(f"{found}, which fits each of {fits}. Pass {names} to choose.")
     cure = f" It would fit {readings}." if readings else ""
     raise ValueError(f"{found}; expected {rule}.{cure}")
 

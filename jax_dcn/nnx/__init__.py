@@ -4,6 +4,7 @@ from jax_dcn._layers.common import require_flax as _require_flax
 
 _require_flax(__name__)
 
+from jax_dcn.nnx._blocks import DCNv3, DCNv4  # noqa: E402
 from jax_dcn.nnx._conv import DeformConv  # noqa: E402
 
-__all__ = ["DeformConv"]
+__all__ = ["DCNv3", "DCNv4", "DeformConv"]

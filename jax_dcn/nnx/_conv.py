@@ -167,7 +167,7 @@ class DeformConv(nnx.Module):
         """
         geometry = {"strides": strides, "padding": padding, "kernel_dilation": kernel_dilation}
         loaded = conv_checkpoints.load(state, prefix, style, geometry | options)
-        arguments = {"rngs": nnx.Rngs(0), "kernel_init": jax.nn.initializers.zeros}
+        arguments: dict[str, Any] = {"rngs": nnx.Rngs(0), "kernel_init": jax.nn.initializers.zeros}
         if loaded.context_features != loaded.in_features:
             loaded.arguments["context_features"] = loaded.context_features
         layer = cls(loaded.in_features, loaded.out_features, **arguments | loaded.arguments)

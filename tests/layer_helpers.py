@@ -1,0 +1,48 @@
+"""What the tests of the Flax layers share."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx, traverse_util
+
+
+def normal(*shape, dtype=np.float64, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def built(make):
+    """The NNX layer `make(rngs)` with random parameters: zero predictors hide layout mistakes."""
+    graph, state = nnx.split(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
+    rng = np.random.default_rng(1)
+    state = jax.tree.map(lambda leaf: (0.3 * rng.normal(size=leaf.shape)).astype(leaf.dtype), state)
+    return nnx.merge(graph, jax.device_put(state))
+
+
+def params_of(layer):
+    return nnx.to_pure_dict(nnx.state(layer, nnx.Param))
+
+
+def shapes_of(params):
+    return {name: leaf.shape for name, leaf in traverse_util.flatten_dict(params, sep="/").items()}
+
+
+@nnx.jit
+def run(layer, *inputs):
+    return layer(*inputs)
+
+
+def assert_close(found, expected, tolerance=1e-11):
+    assert np.shape(found) == np.shape(expected)
+    scale = np.abs(np.asarray(expected, np.float64)).max()
+    assert scale > 0
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * scale)
+
+
+def recorded(case):
+    """The state, the inputs and the output that data/record_checkpoints.py recorded."""
+    with np.load(Path(__file__).parent / "data" / "checkpoints.npz") as file:
+        arrays = {name: file[name] for name in file if name.startswith(f"{case}/")}
+    found = traverse_util.unflatten_dict(arrays, sep="/")[case]
+    return found["state"], [found[name] for name in ("x", "context") if name in found], found["y"]
