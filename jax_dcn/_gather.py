@@ -27,9 +27,10 @@ def _total(terms: Iterable[jax.Array]) -> jax.Array:
 
 
 class GatherSampler:
-    def __init__(self, call: Call, point: Arrays) -> None:
+    def __init__(self, call: Call, point: Arrays, workspace: int) -> None:
+        self.workspace = workspace
         self.call, self.geometry, self.x = call, call.geometry, point["x"]
-        self.wide = wide_dtype(self.x.dtype)
+        self.column_dtype = self.wide = wide_dtype(self.x.dtype)
         self.groups = point["offsets"].shape[1]
         self.width = self.x.shape[-1] // self.groups
         self.padded = tuple(size + 1 for size in self.geometry.space)
@@ -44,7 +45,7 @@ class GatherSampler:
 
     def tile_size(self, backward: bool, summed: bool) -> int:
         per = self.geometry.tap_count * self.x.shape[-1] * self.wide.itemsize
-        return self.call.workspace_bytes // per
+        return self.workspace // per
 
     def _locate(self, tile: Tile) -> tuple[jax.Array, list[jax.Array]]:
         """Each sample's first row, and its fraction on each axis, all `(T, K, G)`."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import jax
@@ -98,10 +99,9 @@ class Call:
     workspace_bytes: int | None
     reproducible: bool
 
-    def result_tail(self, channels: int, features: int) -> tuple[int, ...]:
+    def result_tail(self, point: Mapping[str, Any]) -> tuple[int, ...]:
         """The result's shape at one output position."""
-        return {
-            "conv": (features,),
-            "sample": (self.geometry.tap_count, channels),
-            "aggregate": (channels,),
-        }[self.operator]
+        if self.operator == "conv":
+            return point["kernel"].shape[-1:]
+        channels = point["x"].shape[-1]
+        return (self.geometry.tap_count, channels) if self.operator == "sample" else (channels,)

@@ -1,6 +1,5 @@
 """Chooses a back end for a platform, and evaluates a `Term` with it."""
 
-import dataclasses
 import functools
 import math
 import os
@@ -30,10 +29,10 @@ class Backend(Protocol):
     in a wider dtype.
     """
 
-    def forward(self, call: Call, point: Arrays) -> jax.Array: ...
+    def forward(self, call: Call, point: Arrays, workspace: int) -> jax.Array: ...
 
     def backward(
-        self, call: Call, point: Arrays, cotangent: jax.Array, wanted: Sequence[str]
+        self, call: Call, point: Arrays, workspace: int, cotangent: jax.Array, wanted: Sequence[str]
     ) -> Arrays: ...
 
 
@@ -132,8 +131,7 @@ def _evaluate(
 
     # The parts on one device run side by side, so they share its workspace.
     sharing = max(1, math.prod(filter(is_static, mapped)) // devices)
-    call = dataclasses.replace(term.call, workspace_bytes=max(1, workspace // sharing))
-    function = functools.partial(_differentiate, backend, call, term.outputs)
+    function = functools.partial(_differentiate, term, backend, max(1, workspace // sharing))
     for _ in mapped:
         function = jax.vmap(function)
     results = function(term.unflatten(list(map(prepare, term.roles, args))))
@@ -141,7 +139,7 @@ def _evaluate(
 
 
 def _differentiate(
-    backend: Backend, call: Call, outputs: Sequence[str], groups: Sequence[Arrays]
+    term: Term, backend: Backend, workspace: int, groups: Sequence[Arrays]
 ) -> Arrays:
     """Forward mode over the forward or the backward pass, which keeps their tiling."""
     point, *factors = groups
@@ -150,9 +148,9 @@ def _differentiate(
             others = [factor for factor in factors if factor is not direction]
 
             def moved(arrays: Arrays, others: list[Arrays] = others) -> Arrays:
-                return _differentiate(backend, call, outputs, [{**point, **arrays}, *others])
+                return _differentiate(term, backend, workspace, [{**point, **arrays}, *others])
 
             return jax.jvp(moved, ({role: point[role] for role in direction},), (direction,))[1]
     if factors:
-        return backend.backward(call, point, factors[0]["result"], outputs)
-    return {"result": backend.forward(call, point)}
+        return backend.backward(term.call, point, workspace, factors[0]["result"], term.outputs)
+    return {"result": backend.forward(term.call, point, workspace)}

@@ -27,7 +27,7 @@ def _release(version: str) -> tuple[int, ...]:
 
 
 def register(module: ModuleType, xla_platform: str) -> None:
-    for name, handler in module.handlers().items():
+    for name, handler in module.handlers.items():
         jax.ffi.register_ffi_target(name, handler, platform=xla_platform)
         jax.ffi.register_ffi_target_as_batch_partitionable(name)
 

@@ -40,8 +40,7 @@ def _abstract_eval(*avals: Any, term: Term) -> list[Any]:
     x, batch = point["x"], term.batch_shape(point["x"])
     # Here rather than with the other checks, because vmap enlarges the batch.
     geometry.check_batch(math.prod(batch), point["offsets"].shape[-3])
-    tail = term.call.result_tail(x.shape[-1], point.get("kernel", x).shape[-1])
-    shape = (*batch, *geometry.out, *tail)
+    shape = (*batch, *geometry.out, *term.call.result_tail(point))
     point["result"] = x.update(shape=shape, sharding=x.sharding.update(spec=jax.P()))
     return [point[role].update(weak_type=False) for role in term.outputs]
 
@@ -106,8 +105,9 @@ def _batch(args: Sequence[Any], axes: Sequence[int | None], *, term: Term) -> tu
     return results, [0] * len(results)
 
 
-def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(used: list[bool], *context: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Dead-code elimination, for gradients that were traced and then not used."""
+    eqn = context[-1]  # Newer JAX releases pass more before it.
     if not any(used):
         return [False] * len(eqn.invars), None
     term = eqn.params["term"]

@@ -24,7 +24,9 @@ class Tile(NamedTuple):
 class Sampler(Protocol):
     """Samples one `x`, tile by tile."""
 
-    def __init__(self, call: Call, point: Arrays) -> None: ...
+    column_dtype: Any  # In which it takes a cotangent of the columns.
+
+    def __init__(self, call: Call, point: Arrays, workspace: int) -> None: ...
 
     def tile_size(self, backward: bool, summed: bool) -> int:
         """The most positions that a tile may have, given the workspace."""
@@ -96,7 +98,8 @@ def _put_rows(array: jax.Array, start: jax.Array, rows: jax.Array) -> jax.Array:
 class _Filter:
     """The product of columns `(T, K, C)` with a kernel `(K, C / groups, F)`, and its transposes."""
 
-    def __init__(self, call: Call, kernel: jax.Array) -> None:
+    def __init__(self, call: Call, kernel: jax.Array, column_dtype: Any) -> None:
+        self.column_dtype = column_dtype
         self.kernel, self.groups, self.precision = kernel, call.feature_groups, call.precision
         self.taps, self.group_channels, features = kernel.shape
         self.depthwise = self.group_channels == 1 and features == self.groups
@@ -114,10 +117,10 @@ class _Filter:
         by_group = self._by_group(columns.reshape(size * self.taps, -1))
         return by_group.reshape(self.groups, size, -1).astype(self.kernel.dtype)
 
-    def _product(self, a: jax.Array, b: jax.Array, axes: tuple[int, int]) -> jax.Array:
+    def _product(self, a: jax.Array, b: jax.Array, axes: tuple[int, int], dtype: Any) -> jax.Array:
         options: dict[str, Any] = {
             "precision": self.precision,
-            "preferred_element_type": wide_dtype(a.dtype),
+            "preferred_element_type": dtype,
         }
         if self.groups == 1:
             contracted = ((axes[0] - 1,), (axes[1] - 1,))
@@ -126,22 +129,22 @@ class _Filter:
 
     def apply(self, columns: jax.Array) -> jax.Array:
         return self._from_groups(
-            self._product(self._column_matrices(columns), self.matrices, (2, 1))
+            self._product(self._column_matrices(columns), self.matrices, (2, 1), self.column_dtype)
         )
 
     def columns_cotangent(self, cotangent: jax.Array) -> jax.Array:
         if self.depthwise:
             wide = wide_dtype(cotangent.dtype)
             return cotangent.astype(wide)[:, None] * self.kernel.astype(wide).swapaxes(0, 1)
-        product = self._product(self._by_group(cotangent), self.matrices, (2, 2))
+        product = self._product(self._by_group(cotangent), self.matrices, (2, 2), self.column_dtype)
         columns = self._from_groups(product.reshape(self.groups, -1, self.group_channels))
         return columns.reshape(cotangent.shape[0], self.taps, -1)
 
     def kernel_cotangent(self, columns: jax.Array, cotangent: jax.Array) -> jax.Array:
+        wide = wide_dtype(cotangent.dtype)
         if self.depthwise:
-            wide = wide_dtype(cotangent.dtype)
             return (columns.astype(wide) * cotangent.astype(wide)[:, None]).sum(0)[:, None]
-        product = self._product(self._column_matrices(columns), self._by_group(cotangent), (1, 1))
+        product = self._product(self._column_matrices(columns), self._by_group(cotangent), (1, 1), wide)
         return self._from_groups(product).reshape(self.kernel.shape)
 
 
@@ -149,9 +152,9 @@ class _Filter:
 class Tiled:
     sampler: type[Sampler]
 
-    def forward(self, call: Call, point: Arrays) -> jax.Array:
-        sampler, x = self.sampler(call, point), point["x"]
-        filter_ = _Filter(call, point["kernel"]) if "kernel" in point else None
+    def forward(self, call: Call, point: Arrays, workspace: int) -> jax.Array:
+        sampler, x = self.sampler(call, point, workspace), point["x"]
+        filter_ = _Filter(call, point["kernel"], sampler.column_dtype) if "kernel" in point else None
         summed = filter_.depthwise if filter_ else call.operator == "aggregate"
 
         def step(tile: Tile, result: jax.Array) -> jax.Array:
@@ -162,15 +165,14 @@ class Tiled:
                 rows = filter_.apply(columns) if filter_ else columns
             return _put_rows(result, tile.start, rows)
 
-        tail = call.result_tail(x.shape[-1], point.get("kernel", x).shape[-1])
-        result = jnp.zeros_like(x, shape=(point["offsets"].shape[0], *tail))
+        result = jnp.zeros_like(x, shape=(point["offsets"].shape[0], *call.result_tail(point)))
         return _fold(step, result, call, point, sampler.tile_size(False, summed))
 
     def backward(
-        self, call: Call, point: Arrays, cotangent: jax.Array, wanted: Sequence[str]
+        self, call: Call, point: Arrays, workspace: int, cotangent: jax.Array, wanted: Sequence[str]
     ) -> Arrays:
-        sampler = self.sampler(call, point)
-        filter_ = _Filter(call, point["kernel"]) if "kernel" in point else None
+        sampler = self.sampler(call, point, workspace)
+        filter_ = _Filter(call, point["kernel"], sampler.column_dtype) if "kernel" in point else None
         sampled = {"columns" if role == "kernel" else role for role in wanted}
 
         def step(tile: Tile, totals: Arrays) -> Arrays:

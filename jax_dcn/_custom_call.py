@@ -1,0 +1,124 @@
+"""Custom calls that the compiler may partition along their leading axes.
+
+`jax.ffi.ffi_call` cannot attach a sharding rule, hence a primitive of our own. It is only bound
+inside a lowering, so it needs no derivative. Target names, buffer names and attributes are stored
+in exported programs: a change of meaning needs a new target name.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from jax_dcn._geometry import Arrays, Call, is_static
+
+Spec = tuple[tuple[int, ...], Any]  # A shape and a dtype.
+
+_custom_call_p = Primitive("deform_custom_call")
+_custom_call_p.multiple_results = True
+
+
+def custom_call(
+    target: str,
+    call: Call,
+    operands: Mapping[str, jax.Array | None],
+    results: Mapping[str, Spec],
+    *,
+    in_place: Mapping[str, str] | None = None,
+    **attributes: Any,
+) -> Arrays:
+    """Leaves out operands that are None. `in_place` maps operands to the results they become."""
+    given = {name: array for name, array in operands.items() if array is not None}
+    geometry = call.geometry
+    attributes |= {
+        "operands": " ".join(given),
+        "results": " ".join(results),
+        "out": geometry.out,
+        "taps": geometry.taps,
+        "strides": geometry.strides,
+        "pad_low": tuple(low for low, _ in geometry.padding),
+        "dilation": geometry.dilation,
+        "open_border": call.border == "open",
+    }
+    aliases = tuple(
+        (list(given).index(operand), list(results).index(result))
+        for operand, result in (in_place or {}).items()
+        if operand in given and result in results
+    )
+    found = _custom_call_p.bind(
+        *given.values(),
+        target=target,
+        results=tuple(results.values()),
+        aliases=aliases,
+        attributes=tuple(attributes.items()),
+        mapped=0,
+    )
+    return dict(zip(results, found, strict=True))
+
+
+@_custom_call_p.def_abstract_eval
+def _abstract_eval(first: Any, *_: Any, results: Sequence[Spec], mapped: int, **__: Any) -> Any:
+    like = first.update(weak_type=False, sharding=first.sharding.update(spec=jax.P()))
+    return [
+        like.update(shape=(*first.shape[:mapped], *shape), dtype=np.dtype(dtype))
+        for shape, dtype in results
+    ]
+
+
+def _batch(args: Sequence[Any], axes: Sequence[Any], *, mapped: int, **params: Any) -> Any:
+    size = next(arg.shape[axis] for arg, axis in zip(args, axes, strict=True) if axis is not None)
+    args = [batching.bdim_at_front(arg, axis, size) for arg, axis in zip(args, axes, strict=True)]
+    results = _custom_call_p.bind(*args, mapped=mapped + 1, **params)
+    return results, [0] * len(results)
+
+
+def _sharding_rule(mapped: int, avals_in: Sequence[Any], avals_out: Sequence[Any]) -> Any:
+    """Shardy's rule: all arrays share the mapped axes, and every other axis must be whole."""
+    sizes = list(avals_in[0].shape[:mapped])
+
+    def factor(number: int) -> str:
+        return chr(ord("i") + number) if number < 18 else f"z_{number - 17}"
+
+    def factors(aval: Any) -> str:
+        numbers = [*range(mapped), *range(len(sizes), len(sizes) + aval.ndim - mapped)]
+        sizes.extend(aval.shape[mapped:])
+        return f"[{', '.join(map(factor, numbers))}]"
+
+    inputs, outputs = (", ".join(map(factors, avals)) for avals in (avals_in, avals_out))
+    named = ", ".join(f"{factor(number)}={size}" for number, size in enumerate(sizes))
+    whole = ", ".join(map(factor, range(mapped, len(sizes))))
+    return mlir.ir.Attribute.parse(
+        f"#sdy.op_sharding_rule<({inputs})->({outputs}) {{{named}}} "
+        f"need_replication={{{whole}}}, custom>"
+    )
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *args: Any,
+    target: str,
+    aliases: Sequence[tuple[int, int]],
+    attributes: Sequence[tuple[str, Any]],
+    mapped: int,
+    **_: Any,
+) -> Any:
+    extra = {}
+    if mapped and all(is_static(size) for aval in ctx.avals_in for size in aval.shape):
+        extra["mhlo.frontend_attributes"] = mlir.ir_attribute({"num_batch_dims": str(mapped)})
+        if jax.config.jax_use_shardy_partitioner:
+            extra["sdy.sharding_rule"] = _sharding_rule(mapped, ctx.avals_in, ctx.avals_out)
+    typed = {
+        name: np.asarray(value, np.int64) if isinstance(value, tuple) else value
+        for name, value in attributes
+    }
+    rule = jax.ffi.ffi_lowering(
+        target, operand_output_aliases=dict(aliases), extra_attributes=extra
+    )
+    return rule(ctx, *args, **typed)
+
+
+batching.primitive_batchers[_custom_call_p] = _batch
+mlir.register_lowering(_custom_call_p, _lower)

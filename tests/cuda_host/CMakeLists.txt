@@ -1,0 +1,10 @@
+# The CUDA kernels and handlers, compiled as C++ against this folder's stand-ins for CUDA's headers.
+set(handlers "${PROJECT_SOURCE_DIR}/cuda/handlers.cu")
+set_source_files_properties("${handlers}" PROPERTIES LANGUAGE CXX)
+add_kernel_module(_cuda_host "${PROJECT_SOURCE_DIR}/cuda/module.cc" "${handlers}" runtime.cc)
+target_include_directories(_cuda_host BEFORE PRIVATE .)
+target_compile_definitions(_cuda_host PRIVATE JAX_DCN_ARCHITECTURES="host")
+# The fibres' jumps would trip a shadow stack.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  target_compile_options(_cuda_host PRIVATE -fcf-protection=none)
+endif()

@@ -1,0 +1,94 @@
+// The part of CUDA that xla_ffi/cuda uses, on the host, so that tests run those sources unchanged.
+// It proves logic, bounds and alignment. It says nothing of speed, and little of races.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <optional>
+
+#include "xla/ffi/api/ffi.h"
+
+#define __CUDA_ARCH__ 900
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+
+struct dim3 {
+  unsigned x, y;
+  constexpr dim3(unsigned x = 1, unsigned y = 1) : x(x), y(y) {}
+};
+struct __attribute__((aligned(16), may_alias)) uint4 {
+  uint32_t x, y, z, w;
+};
+struct __attribute__((aligned(16), may_alias)) float4 {
+  float x, y, z, w;
+};
+
+using cudaError_t = const char*;
+using cudaStream_t = struct HostStream*;
+constexpr cudaError_t cudaSuccess = nullptr;
+enum { cudaMemcpyDeviceToDevice, cudaDevAttrMultiProcessorCount };
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  cudaStream_t stream;
+};
+
+namespace cuda_host {
+double exchange(unsigned mask, double value, int distance);
+cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& kernel);
+}  // namespace cuda_host
+
+extern thread_local dim3 threadIdx, blockIdx, gridDim;
+
+using std::max;
+using std::min;
+
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return (uint64_t{a} * b) >> 32; }
+
+template <class Real>
+Real __shfl_xor_sync(unsigned mask, Real value, int distance) {
+  return static_cast<Real>(cuda_host::exchange(mask, value, distance));
+}
+
+// The threads of a launch take turns on one host thread.
+template <class Real>
+void atomicAdd(Real* to, Real value) {
+  *to += value;
+}
+inline void atomicAdd(float4* to, float4 value) {
+  *to = {to->x + value.x, to->y + value.y, to->z + value.z, to->w + value.w};
+}
+
+inline const char* cudaGetErrorString(cudaError_t error) { return error; }
+inline cudaError_t cudaGetDevice(int*) { return cudaSuccess; }
+
+// One multiprocessor keeps grids small, so that small tests go round the grid-stride loops.
+inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) {
+  *value = 1;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, cudaStream_t) {
+  memcpy(to, from, bytes);
+  return cudaSuccess;
+}
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
+  return cuda_host::launch(*config, [&] { kernel(arguments...); });
+}
+
+// XLA's CPU runtime has no stream to hand out.
+template <>
+struct xla::ffi::CtxDecoding<xla::ffi::PlatformStream<cudaStream_t>> {
+  using Type = cudaStream_t;
+
+  template <class... Ignored>
+  static std::optional<Type> Decode(Ignored&&...) {
+    return Type{};
+  }
+};

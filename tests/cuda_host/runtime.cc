@@ -1,0 +1,133 @@
+// Runs a launch warp by warp. Each lane is a fibre, so that it can wait for the others at a
+// shuffle.
+
+#include <ucontext.h>
+
+#include <atomic>
+#include <memory>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "cuda_runtime.h"
+
+thread_local dim3 threadIdx, blockIdx, gridDim;
+
+namespace cuda_host {
+namespace {
+
+constexpr int kLanes = 32;
+constexpr size_t kStackBytes = 256 << 10;
+std::atomic<unsigned> order_seed{0};
+
+// Much cheaper than swapcontext, which makes a system call. The sanitizers must not see the jump.
+using Context = void* [5];
+#define UNSEEN __attribute__((noinline, no_sanitize("address", "undefined")))
+UNSEEN void jump(Context to) { __builtin_longjmp(to, 1); }
+UNSEEN void switch_to(Context from, Context to, const ucontext_t* fresh = nullptr) {
+  if (__builtin_setjmp(from)) return;
+  if (fresh) setcontext(fresh);
+  jump(to);
+}
+
+struct Lane {
+  std::unique_ptr<char[]> stack;
+  Context context;
+  bool waiting;
+  unsigned mask;
+  int distance;
+  double sent, received;
+};
+
+struct Warp {
+  Lane lanes[kLanes];
+  Context scheduler;
+  const std::function<void()>* kernel;
+};
+thread_local Warp warp;
+
+Lane& this_lane() { return warp.lanes[threadIdx.x % kLanes]; }
+
+void lane_main() {
+  for (;;) {
+    (*warp.kernel)();
+    this_lane().waiting = false;
+    switch_to(this_lane().context, warp.scheduler);
+  }
+}
+
+void resume(Lane& lane) {
+  if (lane.stack) return switch_to(warp.scheduler, lane.context);
+  lane.stack.reset(new char[kStackBytes]);
+  ucontext_t fresh;
+  getcontext(&fresh);
+  fresh.uc_stack.ss_sp = lane.stack.get();
+  fresh.uc_stack.ss_size = kStackBytes;
+  fresh.uc_link = nullptr;
+  makecontext(&fresh, lane_main, 0);
+  switch_to(warp.scheduler, lane.context, &fresh);
+}
+
+cudaError_t run_warp(unsigned first_thread, const std::vector<unsigned>& lane_order) {
+  for (;;) {
+    int waiting = 0;
+    for (unsigned lane : lane_order) {
+      threadIdx = dim3(first_thread + lane, 0);
+      resume(warp.lanes[lane]);
+      waiting += warp.lanes[lane].waiting;
+    }
+    if (waiting == 0) return cudaSuccess;
+    for (int i = 0; i < kLanes; ++i) {
+      Lane& lane = warp.lanes[i];
+      if (waiting < kLanes || lane.mask != ~0u || lane.distance != warp.lanes[0].distance) {
+        for (Lane& abandoned : warp.lanes) abandoned.stack.reset();
+        return "the lanes of a warp did not all reach the same shuffle";
+      }
+      lane.received = warp.lanes[(i ^ lane.distance) % kLanes].sent;
+    }
+  }
+}
+
+}  // namespace
+
+double exchange(unsigned mask, double value, int distance) {
+  Lane& lane = this_lane();
+  lane.waiting = true;
+  lane.mask = mask;
+  lane.distance = distance;
+  lane.sent = value;
+  switch_to(lane.context, warp.scheduler);
+  return lane.received;
+}
+
+cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
+  const dim3 grid = config.gridDim;
+  const unsigned threads = config.blockDim.x, warps = threads / kLanes;
+  if (grid.x < 1 || grid.x > INT32_MAX || grid.y < 1 || grid.y > 65535 || threads < 1 ||
+      threads > 1024 || threads % kLanes != 0) {
+    return "invalid configuration argument";
+  }
+  const unsigned seed = order_seed;
+  std::minstd_rand random(seed);
+  const auto order = [&](size_t count) {
+    std::vector<unsigned> numbers(count);
+    std::iota(numbers.begin(), numbers.end(), 0);
+    if (seed) std::shuffle(numbers.begin(), numbers.end(), random);
+    return numbers;
+  };
+  gridDim = grid;
+  warp.kernel = &kernel;
+  // With no barriers in the kernels, the warps of all blocks may come in any order.
+  for (unsigned number : order(size_t{grid.x} * grid.y * warps)) {
+    blockIdx = dim3(number / warps % grid.x, number / warps / grid.x);
+    if (cudaError_t error = run_warp(number % warps * kLanes, order(kLanes))) return error;
+  }
+  return cudaSuccess;
+}
+
+}  // namespace cuda_host
+
+// Seed 0 runs blocks and threads in order; any other shuffles them.
+extern "C" __attribute__((visibility("default"))) void cuda_host_shuffle(unsigned seed) {
+  cuda_host::order_seed = seed;
+}

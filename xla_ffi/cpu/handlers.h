@@ -1,0 +1,21 @@
+// The CPU custom calls. docs/contributing.md lists their buffers and attributes.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "xla/ffi/api/c_api.h"
+
+extern "C" {
+XLA_FFI_Handler jax_dcn_cpu_forward_v1, jax_dcn_cpu_backward_v1;
+}
+
+namespace jax_dcn::cpu {
+
+// The instruction sets that this machine can run. The first is the best, and the one in use.
+std::vector<std::string> variants();
+
+// For tests.
+void use_variant(size_t index);
+
+}  // namespace jax_dcn::cpu

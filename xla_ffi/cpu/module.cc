@@ -1,0 +1,13 @@
+#include "common/module.h"
+
+#include <pybind11/stl.h>
+
+#include "cpu/handlers.h"
+
+PYBIND11_MODULE(JAX_DCN_MODULE, module) {
+  jax_dcn::export_handlers(
+      module, {JAX_DCN_NAMED(jax_dcn_cpu_forward_v1), JAX_DCN_NAMED(jax_dcn_cpu_backward_v1)});
+  module.attr("architectures") = jax_dcn::cpu::variants().front();
+  module.def("variants", jax_dcn::cpu::variants);
+  module.def("use_variant", jax_dcn::cpu::use_variant);
+}

@@ -1,0 +1,99 @@
+// Portable vectors, as wide as the instruction set that this copy of the kernels is built for.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "common/geometry.h"
+
+#define JAX_DCN_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace jax_dcn::cpu::JAX_DCN_VARIANT {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kRegisters = 32;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T, int Lanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * Lanes)));
+  typedef T unaligned __attribute__((vector_size(sizeof(T) * Lanes), aligned(sizeof(T))));
+};
+template <class T>
+struct VectorOf<T, 1> {
+  using type = T;
+  using unaligned = T;
+};
+template <class T, int Lanes = kLanes<T>>
+using Vector = typename VectorOf<T, Lanes>::type;
+
+template <int Lanes, class T>
+JAX_DCN_INLINE Vector<T, Lanes> load(const T* from) {
+  return *reinterpret_cast<const typename VectorOf<T, Lanes>::unaligned*>(from);
+}
+
+template <class T, class V>
+JAX_DCN_INLINE void store(T* to, V vector) {
+  *reinterpret_cast<typename VectorOf<T, sizeof(V) / sizeof(T)>::unaligned*>(to) = vector;
+}
+
+// Calls `body(Constant<lanes>, index)` over `[index, length)`, with ever narrower vectors for the
+// rest.
+template <int Lanes, class Body>
+JAX_DCN_INLINE void for_each_vector(int64_t length, const Body& body, int64_t index = 0) {
+  for (; index + Lanes <= length; index += Lanes) body(Constant<Lanes>{}, index);
+  if constexpr (Lanes > 1) {
+    if (length % Lanes) for_each_vector<Lanes / 2>(length, body, index);
+  }
+}
+
+// For runs too short to be worth a call of memcpy.
+template <class T>
+JAX_DCN_INLINE void copy(T* to, const T* from, int64_t length) {
+  for_each_vector<kLanes<T>>(length, [&](auto lanes, int64_t i) JAX_DCN_INLINE_LAMBDA {
+    store(to + i, load<decltype(lanes)::value>(from + i));
+  });
+}
+
+// Adds the upper half of a vector to the lower until it has `To` lanes.
+template <int To, class T, class V>
+JAX_DCN_INLINE Vector<T, To> fold(V vector) {
+  constexpr int kFrom = sizeof(V) / sizeof(T);
+  if constexpr (kFrom == To) {
+    return vector;
+  } else {
+    Vector<T, kFrom / 2> halves[2];
+    std::memcpy(halves, &vector, sizeof vector);
+    return fold<To, T>(halves[0] + halves[1]);
+  }
+}
+
+// The sums of `Count` vectors, for little more than the price of one.
+template <int Count, class T, class V>
+JAX_DCN_INLINE void sum_each(const V* vectors, T* sums) {
+  if constexpr (Count % 4 == 0 && sizeof(T) == 4 && sizeof(V) >= 16) {
+    JAX_DCN_UNROLL
+    for (int i = 0; i < Count; i += 4) {
+      const auto a = fold<4, T>(vectors[i]), b = fold<4, T>(vectors[i + 1]);
+      const auto c = fold<4, T>(vectors[i + 2]), d = fold<4, T>(vectors[i + 3]);
+      using Four = Vector<T, 4>;
+      const Four ab = Four{a[0], b[0], a[1], b[1]} + Four{a[2], b[2], a[3], b[3]};
+      const Four cd = Four{c[0], d[0], c[1], d[1]} + Four{c[2], d[2], c[3], d[3]};
+      store(sums + i, Four{ab[0], ab[1], cd[0], cd[1]} + Four{ab[2], ab[3], cd[2], cd[3]});
+    }
+  } else {
+    JAX_DCN_UNROLL
+    for (int i = 0; i < Count; ++i) sums[i] = fold<1, T>(vectors[i]);
+  }
+}
+
+}  // namespace jax_dcn::cpu::JAX_DCN_VARIANT

@@ -1,0 +1,9 @@
+// The CUDA custom calls. docs/contributing.md lists their buffers and attributes.
+#pragma once
+
+#include "xla/ffi/api/c_api.h"
+
+extern "C" {
+XLA_FFI_Handler jax_dcn_cuda_sample_v1, jax_dcn_cuda_backward_v1, jax_dcn_cuda_cells_v1,
+    jax_dcn_cuda_gather_v1;
+}

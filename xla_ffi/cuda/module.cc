@@ -1,0 +1,10 @@
+#include "common/module.h"
+
+#include "cuda/handlers.h"
+
+PYBIND11_MODULE(JAX_DCN_MODULE, module) {
+  jax_dcn::export_handlers(
+      module, {JAX_DCN_NAMED(jax_dcn_cuda_sample_v1), JAX_DCN_NAMED(jax_dcn_cuda_backward_v1),
+               JAX_DCN_NAMED(jax_dcn_cuda_cells_v1), JAX_DCN_NAMED(jax_dcn_cuda_gather_v1)});
+  module.attr("architectures") = JAX_DCN_ARCHITECTURES;
+}

@@ -1,0 +1,126 @@
+// A run of channels in registers, moved 16 bytes at a time.
+#pragma once
+
+#include "cuda/tile.cuh"
+
+namespace jax_dcn::cuda {
+
+// `Count` is 1, or fills whole 16-byte words; the launcher checks the alignment for those.
+template <class T, int Count>
+struct Stored {
+  static constexpr int kWords = sizeof(T) * Count / kVectorBytes;
+  using Word = std::conditional_t<Count == 1, T, uint4>;
+  Word words[Count == 1 ? 1 : kWords];
+
+  __device__ __forceinline__ static Stored load(const T* from) {
+    Stored stored;
+    JAX_DCN_UNROLL
+    for (int i = 0; i < (Count == 1 ? 1 : kWords); ++i) {
+      stored.words[i] = reinterpret_cast<const Word*>(from)[i];
+    }
+    return stored;
+  }
+
+  __device__ __forceinline__ void store(T* to) const {
+    JAX_DCN_UNROLL
+    for (int i = 0; i < (Count == 1 ? 1 : kWords); ++i) reinterpret_cast<Word*>(to)[i] = words[i];
+  }
+};
+
+template <class Real, int Count>
+struct Vector {
+  Real values[Count] = {};
+
+  template <class T>
+  __device__ __forceinline__ static Vector of(const Stored<T, Count>& stored) {
+    T narrow[Count];
+    memcpy(static_cast<void*>(narrow), &stored, sizeof narrow);
+    Vector vector;
+    JAX_DCN_UNROLL
+    for (int i = 0; i < Count; ++i) vector.values[i] = static_cast<Real>(narrow[i]);
+    return vector;
+  }
+
+  template <class T>
+  __device__ __forceinline__ static Vector load(const T* from) {
+    return of(Stored<T, Count>::load(from));
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store(T* to) const {
+    T narrow[Count];
+    JAX_DCN_UNROLL
+    for (int i = 0; i < Count; ++i) narrow[i] = static_cast<T>(values[i]);
+    Stored<T, Count> stored;
+    memcpy(static_cast<void*>(&stored), narrow, sizeof narrow);
+    stored.store(to);
+  }
+
+  __device__ __forceinline__ void add(const Vector& other, Real scale = 1) {
+    JAX_DCN_UNROLL
+    for (int i = 0; i < Count; ++i) values[i] += scale * other.values[i];
+  }
+
+  __device__ __forceinline__ void multiply(const Vector& other) {
+    JAX_DCN_UNROLL
+    for (int i = 0; i < Count; ++i) values[i] *= other.values[i];
+  }
+
+  __device__ __forceinline__ Real dot(const Vector& other) const {
+    Real sum = 0;
+    JAX_DCN_UNROLL
+    for (int i = 0; i < Count; ++i) sum += values[i] * other.values[i];
+    return sum;
+  }
+
+  __device__ __forceinline__ void add_atomically(Real* to, Real scale) const {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (std::is_same_v<Real, float> && Count % 4 == 0) {
+      JAX_DCN_UNROLL
+      for (int i = 0; i < Count; i += 4) {
+        atomicAdd(reinterpret_cast<float4*>(to + i),
+                  float4{scale * values[i], scale * values[i + 1], scale * values[i + 2],
+                         scale * values[i + 3]});
+      }
+    } else
+#endif
+    {
+      JAX_DCN_UNROLL
+      for (int i = 0; i < Count; ++i) atomicAdd(to + i, scale * values[i]);
+    }
+  }
+};
+
+// The pixels around a sample. All loads are issued before the first is used, and a corner outside
+// the image is never read: a clamped read times zero would leak NaN pixels.
+template <class T, int Rank, int Count>
+struct Corners {
+  using Real = Wide<T>;
+  Stored<T, Count> pixels[1 << Rank] = {};
+
+  __device__ __forceinline__ Corners(const Tile& tile, const Sample<Rank, Real>& sample, const T* x,
+                                     uint32_t channel) {
+    JAX_DCN_UNROLL
+    for (int corner = 0; corner < 1 << Rank; ++corner) {
+      if (sample.has(corner)) {
+        const int64_t at = sample.origin + tile.corner_step[corner] + channel;
+        pixels[corner] = Stored<T, Count>::load(x + at);
+      }
+    }
+  }
+
+  __device__ __forceinline__ Vector<Real, Count> operator[](int corner) const {
+    return Vector<Real, Count>::of(pixels[corner]);
+  }
+
+  __device__ __forceinline__ Vector<Real, Count> blend(const Sample<Rank, Real>& sample) const {
+    Vector<Real, Count> sum;
+    JAX_DCN_UNROLL
+    for (int corner = 0; corner < 1 << Rank; ++corner) {
+      sum.add((*this)[corner], sample.weight(corner));
+    }
+    return sum;
+  }
+};
+
+}  // namespace jax_dcn::cuda
