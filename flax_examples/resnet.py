@@ -4,6 +4,7 @@ The weights are timm/resnet18.a1_in1k, downloaded from huggingface.co on the fir
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,8 +56,8 @@ class FrozenNorm(nnx.Module):
 class Block(nnx.Module):
     def __init__(self, weights: Weights, name: str) -> None:
         shrinks = f"{name}.downsample.0.weight" in weights
-        self.conv1: nnx.Conv | DeformConv = load_conv(weights, f"{name}.conv1", 2 if shrinks else 1)
-        self.conv2: nnx.Conv | DeformConv = load_conv(weights, f"{name}.conv2")
+        self.conv1: Any = load_conv(weights, f"{name}.conv1", 2 if shrinks else 1)
+        self.conv2: Any = load_conv(weights, f"{name}.conv2")
         self.bn1, self.bn2 = FrozenNorm(weights, f"{name}.bn1"), FrozenNorm(weights, f"{name}.bn2")
         self.shortcut = nnx.data(None)
         if shrinks:
@@ -122,11 +123,9 @@ def main(_: Sequence[str]) -> None:
     print(f"Largest change of a logit: {np.abs(after - before).max():.1e}")
 
     # The parameters stay in float32, and so do the layers' offset predictors.
-    for _path, layer in nnx.iter_modules(model):
-        if isinstance(layer, Block):
-            layer.conv1.dtype = layer.conv2.dtype = jnp.bfloat16
-        elif isinstance(layer, nnx.Sequential):
-            layer.layers[0].dtype = jnp.bfloat16
+    for path, layer in nnx.iter_modules(model):
+        if isinstance(layer, nnx.Conv | DeformConv) and "predictor" not in path:
+            layer.dtype = jnp.bfloat16
     optimizer = nnx.Optimizer(model, optax.adam(3e-5), wrt=nnx.Param)
     labels = jnp.arange(len(images))  # A toy task: each photograph is a new class.
     for index in range(STEPS.value):

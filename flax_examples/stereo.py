@@ -71,7 +71,7 @@ def source_columns(disparity: np.ndarray) -> np.ndarray:
 
 
 def synthetic_pair(photographs: Sequence[np.ndarray], rng: np.random.Generator) -> Pairs:
-    image = photographs[rng.integers(len(photographs))]
+    image = photographs[int(rng.integers(len(photographs)))]
     top, start = rng.integers(np.subtract(image.shape[:2], (HEIGHT, WIDTH)))
     right = image[top : top + HEIGHT, start : start + WIDTH, rng.permutation(3)]
     field = ndimage.zoom(rng.normal(size=(2, 4)), (HEIGHT / 2, WIDTH / 4), order=1)[..., None]

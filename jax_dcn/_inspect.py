@@ -65,6 +65,13 @@ def _positions(geometry: Geometry, offsets: jax.Array) -> jax.Array:
     return offsets + jnp.broadcast_to(regular_grid(geometry).astype(offsets.dtype), offsets.shape)
 
 
+def _lengths(offsets: jax.Array) -> jax.Array:
+    # Training starts at zero, where a length's gradient would be NaN.
+    zero = (offsets == 0).all(axis=-1)
+    components = jnp.unstack(jnp.where(zero[..., None], 1, jnp.abs(offsets)), axis=-1)
+    return jnp.where(zero, 0, functools.reduce(jnp.hypot, components))  # Squares could overflow.
+
+
 def offset_summary(
     x: ArrayLike,
     offsets: ArrayLike,
@@ -86,8 +93,7 @@ def offset_summary(
         x, offsets, None, kernel_size, strides, padding, kernel_dilation
     )
     offsets = fields["offsets"]
-    # Unlike a root of squares, hypot does not overflow and has a finite gradient at zero.
-    lengths = functools.reduce(jnp.hypot, jnp.unstack(jnp.abs(offsets), axis=-1))
+    lengths = _lengths(offsets)
     positions = _positions(geometry, offsets)
     sizes = jnp.broadcast_to(jnp.array(geometry.space, offsets.dtype), offsets.shape)
     inside = ((positions > -1) & (positions < sizes)).all(axis=-1)

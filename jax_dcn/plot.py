@@ -127,8 +127,14 @@ def samples(
         lines = list(_np.stack([grid, moved], axis=1))
         ax.add_collection(_LineCollection(lines, colors=colour, linewidths=0.7, alpha=0.7))
         ax.scatter(
-            *moved.T, s=areas, c=colour, edgecolors="black", zorder=3, label=f"group {group}"
+            moved[:, 0],
+            moved[:, 1],
+            s=areas,
+            c=colour,
+            edgecolors="black",
+            zorder=3,
+            label=f"group {group}",
         )
-    ax.scatter(*grid.T, s=30, c="white", marker="+", zorder=2, label="regular grid")
+    ax.scatter(grid[:, 0], grid[:, 1], s=30, c="white", marker="+", zorder=2, label="regular grid")
     _frame(ax, _np.concatenate([grid, *points]), _np.array([width, height]))
     return ax
