@@ -1,11 +1,63 @@
+import os
+
 import jax
 import pytest
 
+from tests import native
+
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 4)
 
 
-@pytest.fixture(params=["jnp"])
+def pytest_addoption(parser):
+    parser.addoption(
+        "--implementations",
+        default="jnp,ffi,cuda_host",
+        help="ffi is the compiled kernels of the default device; cuda_host needs that to be a CPU",
+    )
+
+
+def _implementations(config):
+    return config.getoption("implementations").split(",")
+
+
+def pytest_configure(config):
+    if "cuda_host" in _implementations(config):
+        if "PYTEST_XDIST_WORKER" not in os.environ and "JAX_DCN_TEST_BUILD" not in os.environ:
+            native.build()
+        native.install()
+        jax.config.update("jax_platforms", "cpu")
+    else:
+        # A GPU's default for float32 products is TF32, which no tolerance here allows for.
+        jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_generate_tests(metafunc):
+    if "implementation" in metafunc.fixturenames:
+        only = metafunc.definition.get_closest_marker("only")
+        names = [n for n in _implementations(metafunc.config) if not only or n in only.args]
+        metafunc.parametrize("implementation", names, indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "implementation" in item.fixturenames:
+            item.add_marker("numerical")
+
+
+@pytest.fixture
 def implementation(request, monkeypatch):
-    """Runs a test once for each implementation, which it makes the default."""
+    """Runs a test once for each implementation, which it makes the default.
+
+    A compiled module that did not load is an error, so no test falls back to jnp unnoticed.
+    """
     monkeypatch.setenv("JAX_DCN_IMPLEMENTATION", request.param)
     return request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_executables():
+    """Thousands of live executables exhaust a process's memory mappings."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,73 @@
+"""Builds and loads the host build of the CUDA kernels, which tests run as `"cuda_host"`."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from jax_dcn import _lowering, _native
+
+ROOT = Path(__file__).parent.parent
+# With this set, both compiled modules are built with the sanitizers (see `make test-sanitize`).
+SANITIZE = bool(os.environ.get("JAX_DCN_TEST_SANITIZE"))
+SANITIZER_FLAGS = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+_NAME = f"host-{sys.implementation.cache_tag}{'-sanitize' if SANITIZE else ''}"
+BUILD = Path(os.environ.get("JAX_DCN_TEST_BUILD", ROOT / "build" / _NAME))
+
+
+def build(source=ROOT / "xla_ffi", directory=BUILD, cpu=SANITIZE):
+    options = {
+        "CMAKE_BUILD_TYPE": "None",
+        "CMAKE_CXX_FLAGS": SANITIZER_FLAGS if SANITIZE else "-O2",
+        "CMAKE_LIBRARY_OUTPUT_DIRECTORY": directory,
+        "Python_EXECUTABLE": sys.executable,
+        "JAX_DCN_CPU": "ON" if cpu else "OFF",
+        "JAX_DCN_CUDA": "OFF",
+        "JAX_DCN_HOST_BUILD": ROOT / "tests" / "cuda_host",
+    }
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    for arguments in (
+        ["-S", source, "-B", directory, *(f"-D{name}={value}" for name, value in options.items())],
+        ["--build", directory, "--parallel", str(os.cpu_count())],
+    ):
+        done = subprocess.run(["cmake", *arguments], env=environment, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"The host build failed:\n{done.stdout}{done.stderr}")
+
+
+def _load(name):
+    (path,) = BUILD.glob(f"{name}.*.so")
+    spec = importlib.util.spec_from_file_location(name, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@functools.cache
+def install():
+    if SANITIZE and any(BUILD.glob("_cpu_kernels.*")):
+        sys.modules["jax_dcn._cpu_kernels"] = _load("_cpu_kernels")
+    module = _load("_cuda_host")
+    _native.register(module, "cpu")
+    _lowering.IMPLEMENTATIONS["cuda_host"] = lambda platform: _lowering._COMPILED["cuda"]
+    return ctypes.CDLL(module.__file__)
+
+
+def shuffle_threads(seed):
+    """Seed 0 runs the host build's blocks and threads in order; any other shuffles them."""
+    install().cuda_host_shuffle(seed)
+
+
+def python(code, *, prefix=(), timeout=240, **environment):
+    """Runs `code` in a new interpreter."""
+    return subprocess.run(
+        [*prefix, sys.executable, "-c", code],
+        cwd=ROOT,
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )

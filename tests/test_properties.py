@@ -1,0 +1,83 @@
+"""Seeded random geometry, dtypes, workspaces and special offsets."""
+
+import math
+
+import jax
+import numpy as np
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from tests.cases import OPERATORS, TOLERANCE, Case, inner
+
+SPECIAL = [0, 1, -1, 0.5, -0.5, 2, -1e-20, 1e-20, 1 - 2**-11, 3e4, np.inf, -np.inf]
+
+
+def seeded(examples):
+    return settings(
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],  # Shrinking would compile hundreds of programs.
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+@st.composite
+def cases(draw, dtypes):
+    random = np.random.default_rng(draw(st.integers(0, 2**32)))
+    rank = int(random.integers(1, 4))
+
+    def pick(*values):
+        return values[random.integers(len(values))]
+
+    def per_axis(low, high):
+        return tuple(random.integers(low, high + 1, rank).tolist())
+
+    offset_groups, feature_groups = pick(1, 1, 2, 3), pick(1, 1, 2, 4)
+    return Case(
+        operator=pick("conv", *OPERATORS),
+        batch=pick(1, 2, 3),
+        space=per_axis(2, (20, 7, 4)[rank - 1]),
+        taps=per_axis(1, (5, 3, 2)[rank - 1]),
+        strides=per_axis(1, 3),
+        dilation=per_axis(1, 2),
+        padding=tuple(zip(per_axis(0, 2), per_axis(0, 2), strict=True)),
+        channels=math.lcm(offset_groups, feature_groups) * pick(1, 3, 4, 8, 16, 23, 32, 40),
+        features=feature_groups * pick(1, 2, 7, 16, 35),
+        offset_groups=offset_groups,
+        feature_groups=feature_groups,
+        mask=pick(True, True, False),
+        bias=pick(True, False),
+        border=pick("zeros", "open"),
+        dtype=pick(*dtypes),
+        workspace_bytes=pick(None, 1, 3000, 30_000),
+        reproducible=pick(True, False) and jax.default_backend() == "cpu",
+        seed=int(random.integers(1000)),
+    )
+
+
+@seeded(30)
+@given(case=cases(list(TOLERANCE)))
+def test_agrees_with_the_oracle(implementation, case):
+    offsets = case.operands()["offsets"]
+    random = np.random.default_rng(case.seed)
+    special = random.random(offsets.shape) < 0.3
+    offsets[special] = random.choice(SPECIAL, special.sum())
+    case.check(offsets=offsets)
+
+
+@seeded(8)
+@given(case=cases(["float64"]))
+def test_jvp_and_vjp_are_adjoint(implementation, case):
+    operands, cotangent = case.operands(), case.cotangent()
+    tangents = case.but(seed=case.seed + 1).operands()
+
+    @jax.jit
+    def both_sides(operands):
+        pushed = jax.jvp(case.function(), (operands,), (tangents,))[1]
+        (pulled,) = jax.vjp(case.function(), operands)[1](cotangent)
+        return inner(pushed, cotangent), inner(tangents, pulled), inner(abs(pushed), abs(cotangent))
+
+    left, right, scale = both_sides(operands)
+    assert abs(left - right) <= 1e-11 * scale
