@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 from jax_dcn import _native
 from jax_dcn._cpu import CpuKernels
 from jax_dcn._cuda import CudaSampler
-from jax_dcn._gather import GatherSampler
+from jax_dcn._gather import CpuGatherSampler, GatherSampler
 from jax_dcn._geometry import Arrays, Call, is_static
 from jax_dcn._sharding import BatchSplit
 from jax_dcn._term import Term
@@ -36,48 +36,52 @@ class Backend(Protocol):
     ) -> Arrays: ...
 
 
-_CPU_WORKSPACE = 16 << 20
-_ACCELERATOR_WORKSPACE = 64 << 20
+_DEFAULT_WORKSPACE = 64 << 20
 
-_JNP = Tiled(GatherSampler)
 _COMPILED: dict[str | None, Backend] = {"cpu": CpuKernels(), "cuda": Tiled(CudaSampler)}
 
 
-def _compiled(platform: str | None) -> Backend:
+def _portable(platform: str | None) -> Backend:
+    return Tiled(CpuGatherSampler if platform == "cpu" else GatherSampler)
+
+
+def _compiled_or_warn(platform: str | None) -> Backend:
     problem = _native.problem(platform)
-    if problem:
-        raise RuntimeError(f"implementation='ffi' is not available: {problem}")
-    return _COMPILED[platform]
+    if not problem:
+        return _COMPILED[platform]
+    _native.warn_once(f"jax_dcn is using its slower jnp path: {problem}")
+    return _portable(platform)
 
 
 def _default(platform: str | None) -> Backend:
-    if platform != "cuda":
-        return _JNP
-    problem = _native.problem(platform)
-    if problem:
-        _native.warn_once(f"jax_dcn is using its slower jnp path on the GPU: {problem}")
-    return _JNP if problem else _COMPILED[platform]
+    return _compiled_or_warn(platform) if platform == "cuda" else _portable(platform)
+
+
+def _requested(platform: str | None) -> Backend:
+    # A program that ran before jaxlib was changed keeps running.
+    if _native.problem(platform) and not _native.unfit(platform):
+        raise RuntimeError(f"implementation='ffi' is not available: {_native.problem(platform)}")
+    return _compiled_or_warn(platform)
 
 
 IMPLEMENTATIONS: dict[str | None, Callable[[str | None], Backend]] = {
     None: _default,
-    "jnp": lambda platform: _JNP,
-    "ffi": _compiled,
+    "jnp": _portable,
+    "ffi": _requested,
 }
 
 
 def lower(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, term: Term) -> Any:
     backend = IMPLEMENTATIONS[term.call.implementation](platform)
     if any("result" not in roles for roles in term.inputs[1:]):
-        backend = _JNP  # Directions are applied by differentiating the jnp code.
-    if term.call.reproducible and backend is _JNP and "x" in term.outputs:
+        backend = _portable(platform)  # Directions are applied by differentiating the jnp code.
+    if term.call.reproducible and backend == _portable(platform) and "x" in term.outputs:
         _require_ordered_scatter(platform)
-    default = _CPU_WORKSPACE if platform == "cpu" else _ACCELERATOR_WORKSPACE
     evaluate = functools.partial(
         _evaluate,
         term,
         backend,
-        term.call.workspace_bytes or default,
+        term.call.workspace_bytes or _DEFAULT_WORKSPACE,
         _device_count(ctx.module_context.axis_context),
         ctx.avals_out,
     )
