@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #ifdef __CUDACC__
 #define JAX_DCN_INLINE __host__ __device__ __forceinline__
@@ -37,25 +38,37 @@ struct Geometry {
 
 // A sample lies between the pixels `cell` and `cell + 1`. Unless it is inside on every axis, all of
 // its corners count as zero.
-template <class Real>
+template <class Real, class Int>
 struct Location {
-  int32_t cell;
+  Int cell;
   Real fraction;
-  bool inside;
+  Int inside;
 };
 
-// Free of branches, so that loops over it vectorise.
-template <class Real>
-JAX_DCN_INLINE Location<Real> locate(Real offset, int32_t base, int32_t size, bool open_border) {
-  const bool near = (offset > Real(-kMaxExtent)) & (offset < Real(kMaxExtent));
-  const Real bounded = near ? offset : Real(0);
-  const int32_t truncated = static_cast<int32_t>(bounded);
-  const int32_t whole = truncated - (static_cast<Real>(truncated) > bounded);
-  const int32_t cell = base + whole;
+template <class To, class From>
+JAX_DCN_INLINE To convert(From value) {
+  if constexpr (std::is_arithmetic_v<From>) {
+    return static_cast<To>(value);
+  } else {
+#ifndef __CUDACC__
+    return __builtin_convertvector(value, To);
+#endif
+  }
+}
+
+// `Real` and `Int` are numbers, or vectors of numbers of one size.
+template <class Real, class Int>
+JAX_DCN_INLINE Location<Real, Int> locate(Real offset, Int base, int32_t size, bool open_border) {
+  const auto near = (offset > float{-kMaxExtent}) & (offset < float{kMaxExtent});
+  const Real bounded = near ? offset : Real{};
+  const Int truncated = convert<Int>(bounded);
+  const Int whole = convert<Real>(truncated) > bounded ? truncated - 1 : truncated;
+  const Int cell = base + whole;
   // A NaN offset stays in the fraction, and so reaches this sample's value and nothing else.
-  const Real fraction = (offset != offset ? offset : bounded) - static_cast<Real>(whole);
-  const int32_t lowest = (open_border & (fraction == Real(0))) - 1;
-  return {cell, fraction, static_cast<bool>(near & (cell >= lowest) & (cell < size))};
+  const Real fraction = (offset != offset ? offset : bounded) - convert<Real>(whole);
+  Int lowest = Int{} - 1;
+  if (open_border) lowest = fraction == 0 ? Int{} : lowest;
+  return {cell, fraction, (Int)(near & (cell >= lowest) & (cell < size))};
 }
 
 // Corners are numbered row-major, like taps.
@@ -67,7 +80,7 @@ JAX_DCN_INLINE constexpr bool is_high(int corner, int axis) {
 // A corner's interpolation weight or, given `slope_axis`, the weight's derivative along that axis.
 template <int Rank, class Real>
 JAX_DCN_INLINE Real corner_weight(const Real (&fraction)[Rank], int corner, int slope_axis = -1) {
-  Real weight = 1;
+  Real weight = Real{} + 1;
   JAX_DCN_UNROLL
   for (int axis = 0; axis < Rank; ++axis) {
     const bool high = is_high<Rank>(corner, axis);

@@ -193,21 +193,27 @@ class Backward : Pass<T, Rank> {
       by_rows(worker, chunk, rows.piece(task, task_rows));
     };
 
-    // Slices of channels are whole cache lines, so that no two tasks write to one.
-    const int64_t positions = problem_.geometry.positions;
-    const int64_t first_image = rows.first / positions;
-    const int64_t image_count = (rows.end() - 1) / positions - first_image + 1;
-    const int64_t bundle = ceil_div(image_count, workers_.count());
-    const int64_t planes = ceil_div(image_count, bundle) * problem_.groups;
+    // The scatter is cut by images, then by groups, then by channels: the first keep the most to
+    // one task's cache. Slices of channels are whole cache lines, so no two tasks write to one.
+    const int64_t positions = problem_.geometry.positions, first_image = rows.first / positions;
+    const Range all_images{first_image, (rows.end() - 1) / positions - first_image + 1};
+    const Range all_groups{0, problem_.groups}, all_channels{0, width_};
+    const int64_t wanted = workers_.count();
+    const int64_t image_size = ceil_div(all_images.count, std::min(wanted, ceil_div(rows.count, positions)));
+    const int64_t by_image = all_images.pieces(image_size);
+    const int64_t group_size = ceil_div(all_groups.count, ceil_div(wanted, by_image));
+    const int64_t by_group = all_groups.pieces(group_size);
     const int64_t slice =
-        round_up(ceil_div(width_, ceil_div(workers_.count(), planes)), kCacheLine / sizeof(T));
-    const int64_t scatter_tasks = problem_.x_gradient ? planes * ceil_div(width_, slice) : 0;
+        round_up(ceil_div(width_, ceil_div(wanted, by_image * by_group)), kCacheLine / sizeof(T));
+    const int64_t scatter_tasks =
+        problem_.x_gradient ? by_image * by_group * all_channels.pieces(slice) : 0;
     const auto scatter_task = [&](int64_t task, int worker) {
-      const int64_t image = first_image + task % planes / problem_.groups * bundle;
-      const int64_t first = std::max(rows.first, image * positions);
-      const int64_t end = std::min(rows.end(), (image + bundle) * positions);
-      scatter(worker, chunk, {first, end - first}, task % problem_.groups,
-              Range{0, width_}.piece(task / planes, slice));
+      const Range own = all_images.piece(task % by_image, image_size);
+      const int64_t first = std::max(rows.first, own.first * positions);
+      const int64_t end = std::min(rows.end(), own.end() * positions);
+      scatter(worker, chunk, {first, end - first},
+              all_groups.piece(task / by_image % by_group, group_size),
+              all_channels.piece(task / by_image / by_group, slice));
     };
 
     // Without a filter the scatter needs nothing of the first step, so they share one loop.
@@ -235,9 +241,9 @@ class Backward : Pass<T, Rank> {
     });
   }
 
-  void scatter(int worker, const Chunk& chunk, Range rows, int64_t group, Range channels) {
+  void scatter(int worker, const Chunk& chunk, Range rows, Range groups, Range channels) {
     samples_[worker].for_each_block(
-        rows, {group, 1}, chunk.images.first, [&](Range block, int64_t, const auto& located) {
+        rows, groups, chunk.images.first, [&](Range block, int64_t group, const auto& located) {
           for (int64_t c = channels.first, length; c < channels.end(); c += length) {
             length = std::min(channels.end() - c, layout_.run - c % layout_.run);
             ChannelFunctions<T, Rank>::for_length(length).scatter(

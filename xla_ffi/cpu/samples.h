@@ -58,7 +58,13 @@ class Samples {
       const Range block = rows.piece(index, size);
       set_bases(block, first_image);
       for (int64_t group = groups.first; group < groups.end(); ++group) {
-        body(block, group, locate_group(block, group));
+        const auto located = locate_group(block, group);
+        if (group + 1 < groups.end()) {
+          prefetch(block, group + 1);
+        } else if (block.end() < rows.end()) {
+          prefetch(rows.piece(index + 1, size), groups.first);
+        }
+        body(block, group, located);
       }
     }
   }
@@ -118,6 +124,17 @@ class Samples {
       copy(field + row * step, from + row * length, length);
   }
 
+  // One group's offsets are too scattered for the processor to foresee.
+  void prefetch(Range block, int64_t group) const {
+    for (int64_t row = block.first; row < block.end(); ++row) {
+      const int64_t last = (row * problem_.groups + group + 1) * taps_ - 1;
+      __builtin_prefetch(problem_.offsets + last * Rank, 0, 2);
+      if (problem_.mask) __builtin_prefetch(problem_.mask + last, 0, 2);
+      if (problem_.offsets_gradient) __builtin_prefetch(problem_.offsets_gradient + last * Rank, 0, 2);
+      if (problem_.mask_gradient) __builtin_prefetch(problem_.mask_gradient + last, 0, 2);
+    }
+  }
+
   void set_bases(Range block, int64_t first_image) {
     const Geometry geometry = problem_.geometry;
     const int64_t taps = taps_, stride = stride_;
@@ -147,7 +164,7 @@ class Samples {
   Located<T, Rank> locate_group(Range block, int64_t group) {
     get(offsets(), problem_.offsets, block, group, taps_ * Rank);
     get(mask(), problem_.mask, block, group, taps_);
-    problem_.geometry.open_border ? locate_all<true>(block) : locate_all<false>(block);
+    locate_all(block);
     const int64_t width = problem_.channels / problem_.groups;
     Located<T, Rank> located{block.count, taps_, width, cells(), weights(), stride_, {}};
     for (int corner = 0; corner < kCorners; ++corner) {
@@ -158,33 +175,40 @@ class Samples {
     return located;
   }
 
-  template <bool OpenBorder>
   void locate_all(Range block) {
+    constexpr int kCount = kLanes<T>;
+    using Narrow = Vector<int32_t, kCount>;
+    using Int = decltype(Vector<T>{} < Vector<T>{});
     const Geometry geometry = problem_.geometry;
     const PlaneLayout layout = layout_;
     const int32_t *const all_bases = bases(), *const all_origins = origins();
-    const T *const all_offsets = offsets(), *const masks = mask();
+    const T *const pairs = offsets(), *const masks = mask();
     int32_t* const all_cells = cells();
-    T *const all_fractions = fractions(), *const all_weights = weights();
+    T *const by_axis = fractions(), *const all_weights = weights();
     const int64_t stride = stride_, count = round_up(block.count * taps_, kSlack);
     JAX_DCN_INDEPENDENT
     for (int64_t i = 0; i < count; ++i) {
-      T fraction[Rank];
-      uint32_t cell = layout.first_pixel;  // Unsigned, as it may wrap for a sample outside.
-      int32_t inside = 1;
+      JAX_DCN_UNROLL
+      for (int axis = 0; axis < Rank; ++axis) by_axis[axis * stride + i] = pairs[i * Rank + axis];
+    }
+    for (int64_t i = 0; i < count; i += kCount) {
+      Vector<T> fraction[Rank];
+      Int cell = Int{} + layout.first_pixel, inside = ~Int{};
       JAX_DCN_UNROLL
       for (int axis = 0; axis < Rank; ++axis) {
-        const auto at = locate(all_offsets[i * Rank + axis], all_bases[axis * stride + i],
-                               geometry.axes[axis].size, OpenBorder);
-        cell += static_cast<uint32_t>(at.cell) * layout.steps[axis];
+        const auto at = locate(load<kCount>(by_axis + axis * stride + i),
+                               convert<Int>(load<kCount>(all_bases + axis * stride + i)),
+                               geometry.axes[axis].size, geometry.open_border);
+        cell += (at.cell & at.inside) * layout.steps[axis];
         inside &= at.inside;
-        all_fractions[axis * stride + i] = fraction[axis] = at.fraction;
+        store(by_axis + axis * stride + i, fraction[axis] = at.fraction);
       }
-      all_cells[i] = all_origins[i] + (inside ? cell : layout.outside);
-      const T scale = masks[i];
+      cell = (cell & inside) | (layout.outside & ~inside);
+      store(all_cells + i, load<kCount>(all_origins + i) + convert<Narrow>(cell));
+      const Vector<T> scale = load<kCount>(masks + i);
       JAX_DCN_UNROLL
       for (int corner = 0; corner < kCorners; ++corner) {
-        all_weights[corner * stride + i] = scale * corner_weight(fraction, corner);
+        store(all_weights + corner * stride + i, scale * corner_weight(fraction, corner));
       }
     }
   }
