@@ -1,6 +1,18 @@
 """Deformable convolution for JAX."""
 
+from jax_dcn import _native
 from jax_dcn._api import deform_aggregate, deform_conv, deform_sample
+from jax_dcn._info import BackendInfo, backend_info
 from jax_dcn._inspect import offset_summary, sampling_positions
 
-__all__ = ["deform_aggregate", "deform_conv", "deform_sample", "offset_summary", "sampling_positions"]
+__all__ = [
+    "BackendInfo",
+    "backend_info",
+    "deform_aggregate",
+    "deform_conv",
+    "deform_sample",
+    "offset_summary",
+    "sampling_positions",
+]
+
+_native.load_all()

@@ -39,7 +39,12 @@ class CudaSampler:
     def _run(
         self, name: str, tile: Tile, results: Mapping[str, Spec], **operands: jax.Array | None
     ) -> Arrays:
-        common = {"x": self.x, "start": tile.start[None], "offsets": tile.offsets, "mask": tile.mask}
+        common = {
+            "x": self.x,
+            "start": tile.start[None],
+            "offsets": tile.offsets,
+            "mask": tile.mask,
+        }
         in_place = {"x_total": "x_gradient", "cotangent": "columns"}
         target = f"jax_dcn_cuda_{name}_v1"
         return custom_call(target, self.call, common | operands, results, in_place=in_place)

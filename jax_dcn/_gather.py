@@ -64,7 +64,9 @@ class GatherSampler:
         )
         self.distances = list(map(sum, itertools.product(*[(0, step) for step in self.steps])))
         self.outside = x.shape[0] * self.image_step
-        self.table = jnp.pad(bordered.reshape(-1, self.width), [(0, self.distances[-1] + 1), (0, 0)])
+        self.table = jnp.pad(
+            bordered.reshape(-1, self.width), [(0, self.distances[-1] + 1), (0, 0)]
+        )
 
     def _apart(self, compute: Callable[[], T]) -> T:
         """Marks a step that is better not fused with its neighbours."""
@@ -84,7 +86,9 @@ class GatherSampler:
     def _locate(self, tile: Tile, order: tuple[int, int, int]) -> _Samples:
         """Arrays of shape `(T, G, K)`, transposed by `order`."""
         geometry, size = self.geometry, len(tile.offsets)
-        offsets = tile.offsets.astype(wide_dtype(tile.offsets.dtype, self.wide)).transpose(*order, 3)
+        offsets = tile.offsets.astype(wide_dtype(tile.offsets.dtype, self.wide)).transpose(
+            *order, 3
+        )
         taps = np.indices(geometry.taps, np.int32).reshape(geometry.rank, 1, 1, -1)
         position = (tile.start + lax.iota(jnp.int32, size)).reshape(-1, 1, 1).transpose(order)
         row = lax.div(position, np.int32(geometry.positions)) * self.image_step
@@ -94,7 +98,9 @@ class GatherSampler:
         for axis, extent in enumerate(geometry.space):
             out = lax.div(position, np.int32(math.prod(geometry.out[axis + 1 :])))
             base = lax.rem(out, np.int32(geometry.out[axis])) * geometry.strides[axis]
-            base += taps[axis].transpose(order) * geometry.dilation[axis] - geometry.padding[axis][0]
+            base += (
+                taps[axis].transpose(order) * geometry.dilation[axis] - geometry.padding[axis][0]
+            )
             offset = offsets[..., axis]
             near = abs(offset) < MAX_EXTENT
             whole = jnp.floor(jnp.where(near, offset, 0))
@@ -129,7 +135,9 @@ class GatherSampler:
 
     def _blend(self, samples: _Samples, slope_axis: int | None = None) -> jax.Array:
         terms = (
-            lax.gather(self.table, rows, _GATHER, (1, self.width), mode=_IN_BOUNDS).astype(self.wide)
+            lax.gather(self.table, rows, _GATHER, (1, self.width), mode=_IN_BOUNDS).astype(
+                self.wide
+            )
             * weights
             for rows, weights in self._corners(samples, slope_axis)
         )

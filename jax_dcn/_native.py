@@ -55,6 +55,12 @@ def _load(platform: str) -> tuple[str | None, bool]:
     return None, False
 
 
+def load_all() -> None:
+    """Registers the handlers, which exported programs call with no tracing. Touches no device."""
+    for platform in _MODULES:
+        _load(platform)
+
+
 def problem(platform: str | None) -> str | None:
     """Why `platform` has no usable compiled kernels, or None if it has."""
     if platform not in _MODULES:
@@ -65,3 +71,8 @@ def problem(platform: str | None) -> str | None:
 def unfit(platform: str | None) -> bool:
     """Whether `platform` has a compiled module that cannot be used."""
     return platform in _MODULES and _load(platform)[1]
+
+
+def describe(platform: str) -> str:
+    module = _MODULES[platform][0]
+    return problem(platform) or f"loaded ({importlib.import_module(module).architectures})."

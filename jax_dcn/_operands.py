@@ -161,7 +161,9 @@ def _groups_of(name: str, field: jax.Array, x: jax.Array, geometry: Geometry) ->
         and shape[at + 1] in (1, geometry.tap_count)
         and shape[at + 2 :] == components
     ):
-        expected = ", ".join(map(str, (*batch, *geometry.out, "G", geometry.tap_count, *components)))
+        expected = ", ".join(
+            map(str, (*batch, *geometry.out, "G", geometry.tap_count, *components))
+        )
         layout = f"(*batch, *out, G, K{', D' if components else ''})"
         raise ValueError(
             f"{name} has shape {shape}; expected {layout} = ({expected}). "

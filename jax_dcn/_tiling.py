@@ -144,7 +144,9 @@ class _Filter:
         wide = wide_dtype(cotangent.dtype)
         if self.depthwise:
             return (columns.astype(wide) * cotangent.astype(wide)[:, None]).sum(0)[:, None]
-        product = self._product(self._column_matrices(columns), self._by_group(cotangent), (1, 1), wide)
+        product = self._product(
+            self._column_matrices(columns), self._by_group(cotangent), (1, 1), wide
+        )
         return self._from_groups(product).reshape(self.kernel.shape)
 
 
@@ -154,7 +156,9 @@ class Tiled:
 
     def forward(self, call: Call, point: Arrays, workspace: int) -> jax.Array:
         sampler, x = self.sampler(call, point, workspace), point["x"]
-        filter_ = _Filter(call, point["kernel"], sampler.column_dtype) if "kernel" in point else None
+        filter_ = (
+            _Filter(call, point["kernel"], sampler.column_dtype) if "kernel" in point else None
+        )
         summed = filter_.depthwise if filter_ else call.operator == "aggregate"
 
         def step(tile: Tile, result: jax.Array) -> jax.Array:
@@ -172,7 +176,9 @@ class Tiled:
         self, call: Call, point: Arrays, workspace: int, cotangent: jax.Array, wanted: Sequence[str]
     ) -> Arrays:
         sampler = self.sampler(call, point, workspace)
-        filter_ = _Filter(call, point["kernel"], sampler.column_dtype) if "kernel" in point else None
+        filter_ = (
+            _Filter(call, point["kernel"], sampler.column_dtype) if "kernel" in point else None
+        )
         sampled = {"columns" if role == "kernel" else role for role in wanted}
 
         def step(tile: Tile, totals: Arrays) -> Arrays:
@@ -186,7 +192,9 @@ class Tiled:
             for role in sorted({"offsets", "mask"} & sampled):
                 found[role] = _put_rows(totals[role], tile.start, found[role])
             if filter_ and "kernel" in wanted:
-                found["kernel"] = totals["kernel"] + filter_.kernel_cotangent(found["columns"], rows)
+                found["kernel"] = totals["kernel"] + filter_.kernel_cotangent(
+                    found["columns"], rows
+                )
             return {role: found[role] for role in wanted}
 
         def zeros(role: str) -> jax.Array:

@@ -8,8 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from jax_dcn import _lowering, _native
-
 ROOT = Path(__file__).parent.parent
 # With this set, both compiled modules are built with the sanitizers (see `make test-sanitize`).
 SANITIZE = bool(os.environ.get("JAX_DCN_TEST_SANITIZE"))
@@ -33,7 +31,9 @@ def build(source=ROOT / "xla_ffi", directory=BUILD, cpu=SANITIZE):
         ["-S", source, "-B", directory, *(f"-D{name}={value}" for name, value in options.items())],
         ["--build", directory, "--parallel", str(os.cpu_count())],
     ):
-        done = subprocess.run(["cmake", *arguments], env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            ["cmake", *arguments], env=environment, capture_output=True, text=True
+        )
         if done.returncode:
             raise RuntimeError(f"The host build failed:\n{done.stdout}{done.stderr}")
 
@@ -50,6 +50,9 @@ def _load(name):
 def install():
     if SANITIZE and any(BUILD.glob("_cpu_kernels.*")):
         sys.modules["jax_dcn._cpu_kernels"] = _load("_cpu_kernels")
+    # Only now, since importing the package registers whichever CPU kernels it finds.
+    from jax_dcn import _lowering, _native
+
     module = _load("_cuda_host")
     _native.register(module, "cpu")
     _lowering.IMPLEMENTATIONS["cuda_host"] = lambda platform: _lowering._COMPILED["cuda"]
@@ -61,10 +64,10 @@ def shuffle_threads(seed):
     install().cuda_host_shuffle(seed)
 
 
-def python(code, *, prefix=(), timeout=240, **environment):
+def python(code, *, timeout=240, **environment):
     """Runs `code` in a new interpreter."""
     return subprocess.run(
-        [*prefix, sys.executable, "-c", code],
+        [sys.executable, "-c", code],
         cwd=ROOT,
         env={**os.environ, **environment},
         capture_output=True,

@@ -18,7 +18,11 @@ GOOD = {"x": ones(2, 8, 10, 4), "kernel": ones(3, 3, 4, 6), "offsets": ones(2, 8
 
 MISTAKES = [
     ({"x": ones(2, 4, 8, 10)}, "x has shape (2, 4, 8, 10)", "jnp.moveaxis(x, 1, -1)"),
-    ({"x": ones(2, 4, 8, 4), "offsets": ones(2, 8, 4, 1, 9, 2)}, "x (2, 4, 8, 4)", "channels-first"),
+    (
+        {"x": ones(2, 4, 8, 4), "offsets": ones(2, 8, 4, 1, 9, 2)},
+        "x (2, 4, 8, 4)",
+        "channels-first",
+    ),
     ({"x": ones(8, 10)}, "x has shape (8, 10)", "channel axis"),
     ({"x": [[1.0]]}, "x is list", "array"),
     ({"kernel": ones(6, 4, 3, 3)}, "kernel has shape (6, 4, 3, 3)", "transpose(2, 3, 1, 0)"),

@@ -52,7 +52,7 @@ def cases(draw, dtypes):
         border=pick("zeros", "open"),
         dtype=pick(*dtypes),
         workspace_bytes=pick(None, 1, 3000, 30_000),
-        reproducible=pick(True, False) and jax.default_backend() == "cpu",
+        reproducible=pick(True, False),
         seed=int(random.integers(1000)),
     )
 

@@ -10,7 +10,10 @@ from jax.sharding import PartitionSpec as P
 
 from tests.cases import Case, assert_trees_close, inner
 
-pytestmark = pytest.mark.usefixtures("implementation")
+pytestmark = [
+    pytest.mark.usefixtures("implementation"),
+    pytest.mark.skipif("jax.device_count() != 4", reason="needs four devices"),
+]
 
 CASE = Case(batch=8, space=(4, 4), taps=(3, 3), bias=True)
 TILED = CASE.but(workspace_bytes=3000)

@@ -122,7 +122,9 @@ def test_hessian_and_third_derivative():
         return (function(offsets + 1e-6 * direction) - function(offsets - 1e-6 * direction)) / 2e-6
 
     assert_close(jnp.tensordot(hessian(offsets), direction, 5), difference(gradient), 1e-7)
-    third = jax.jit(jax.grad(lambda o: jnp.einsum("abcde,abcde...->...", direction, hessian(o)).sum()))
+    third = jax.jit(
+        jax.grad(lambda o: jnp.einsum("abcde,abcde...->...", direction, hessian(o)).sum())
+    )
     assert_close(third(offsets), difference(hessian).sum(range(5)), 1e-6)
 
 

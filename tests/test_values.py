@@ -63,7 +63,10 @@ def test_dtypes(operator, dtype, field_dtype, channels):
 def test_result_has_the_promoted_dtype_of_x_and_kernel():
     case = Case(dtype="float32", bias=True)
     operands = case.operands()
-    operands |= {"x": operands["x"].astype(jnp.bfloat16), "bias": operands["bias"].astype("float64")}
+    operands |= {
+        "x": operands["x"].astype(jnp.bfloat16),
+        "bias": operands["bias"].astype("float64"),
+    }
     found = case.trainer()(operands, case.cotangent())
     assert found.pop("result").dtype == jnp.float32
     assert {n: g.dtype for n, g in found.items()} == {n: a.dtype for n, a in operands.items()}
@@ -106,7 +109,9 @@ def test_any_number_of_batch_axes(batch):
     operands, cotangent = case.operands(), case.cotangent()
 
     def reshaped(arrays):
-        return {n: a if n == "kernel" else a.reshape(*batch, *a.shape[1:]) for n, a in arrays.items()}
+        return {
+            n: a if n == "kernel" else a.reshape(*batch, *a.shape[1:]) for n, a in arrays.items()
+        }
 
     found = case.trainer()(reshaped(operands), cotangent.reshape(*batch, *cotangent.shape[1:]))
     assert_trees_close(found, reshaped(case.expected(operands, cotangent)))

@@ -199,7 +199,8 @@ class Backward : Pass<T, Rank> {
     const Range all_images{first_image, (rows.end() - 1) / positions - first_image + 1};
     const Range all_groups{0, problem_.groups}, all_channels{0, width_};
     const int64_t wanted = workers_.count();
-    const int64_t image_size = ceil_div(all_images.count, std::min(wanted, ceil_div(rows.count, positions)));
+    const int64_t image_size =
+        ceil_div(all_images.count, std::min(wanted, ceil_div(rows.count, positions)));
     const int64_t by_image = all_images.pieces(image_size);
     const int64_t group_size = ceil_div(all_groups.count, ceil_div(wanted, by_image));
     const int64_t by_group = all_groups.pieces(group_size);

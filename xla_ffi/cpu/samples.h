@@ -130,7 +130,8 @@ class Samples {
       const int64_t last = (row * problem_.groups + group + 1) * taps_ - 1;
       __builtin_prefetch(problem_.offsets + last * Rank, 0, 2);
       if (problem_.mask) __builtin_prefetch(problem_.mask + last, 0, 2);
-      if (problem_.offsets_gradient) __builtin_prefetch(problem_.offsets_gradient + last * Rank, 0, 2);
+      if (problem_.offsets_gradient)
+        __builtin_prefetch(problem_.offsets_gradient + last * Rank, 0, 2);
       if (problem_.mask_gradient) __builtin_prefetch(problem_.mask_gradient + last, 0, 2);
     }
   }

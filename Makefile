@@ -1,0 +1,56 @@
+# Every target but gpu-check sets up its own environment, which runs on the CPU.
+PYTHON ?= python3
+VENV ?= .venv
+BENCH_VENV ?= .venv-bench
+
+SOURCES := pyproject.toml $(shell find xla_ffi -type f)
+RUN := PATH="$(abspath $(VENV))/bin:$$PATH"
+PYTEST := python -m pytest -q
+SANITIZED := JAX_DCN_TEST_SANITIZE=1 ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
+
+# $(call install,environment,requirements)
+define install
+	$(PYTHON) -m venv $(1)
+	$(1)/bin/python -m pip install --quiet --upgrade pip
+	$(1)/bin/python -m pip install --quiet -Ccmake.define.JAX_DCN_CUDA=OFF $(2)
+	touch $(1)/installed
+endef
+
+.PHONY: demo test test-examples test-large test-sanitize test-toolchain lint bench gpu-check
+
+demo: $(VENV)/installed
+	$(RUN) python -m flax_examples.stereo
+
+test: $(VENV)/installed
+	$(RUN) $(PYTEST) -n auto --dist worksteal
+
+test-examples: $(VENV)/installed
+	$(RUN) $(PYTEST) -m examples
+
+test-large: $(VENV)/installed
+	$(RUN) $(PYTEST) -m large
+
+test-sanitize: $(VENV)/installed
+	$(RUN) $(SANITIZED) $(PYTEST) -n auto --dist worksteal --implementations=ffi,cuda_host \
+		-m "(numerical and not large) or sanitize"
+
+test-toolchain: $(VENV)/installed
+	$(RUN) $(PYTEST) -n auto --dist loadfile -m toolchain
+
+lint: $(VENV)/installed
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+
+bench: $(BENCH_VENV)/installed
+	$(BENCH_VENV)/bin/python -m benchmarks.cpu $(ARGS)
+
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(STAGES)
+
+$(VENV)/installed: $(SOURCES)
+	$(call install,$(VENV),--editable ".[dev]")
+
+$(BENCH_VENV)/installed: $(SOURCES) benchmarks/requirements.txt
+	$(call install,$(BENCH_VENV),--editable . --requirement benchmarks/requirements.txt)

@@ -1,0 +1,1 @@
+"""Benchmarks and the GPU check. Not part of the installed package."""

@@ -1,0 +1,98 @@
+"""What the benchmark needs of an implementation, and the ones that run on JAX."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_dcn
+from benchmarks.workloads import Inputs, Workload
+
+
+@dataclasses.dataclass
+class Runner:
+    """One implementation on one workload. The functions return once the work is done."""
+
+    forward: Callable[[], Any]
+    train: Callable[[], Any] | None = None
+    # Turns what `step` returned into our layouts, by name. None if it computes
+    # something else, as a plain convolution does.
+    results: Callable[[Any], Inputs] | None = None
+    # The GPU memory that a training step needs, operands and results included.
+    device_bytes: Callable[[], int] | None = None
+
+    def step(self) -> Any:
+        return (self.train or self.forward)()
+
+
+# Returns None for a workload that it does not support.
+Contender = Callable[[Workload, Inputs], Runner | None]
+
+
+def _jax_runner(function: Callable[..., jax.Array], inputs: Inputs, dtype: str) -> Runner:
+    operands = {name: jnp.asarray(array, dtype) for name, array in inputs.items()}
+    cotangent = operands.pop("cotangent")
+
+    def step(operands: dict[str, jax.Array], cotangent: jax.Array) -> dict[str, jax.Array]:
+        result, pull = jax.vjp(lambda arrays: function(**arrays), operands)
+        return {"result": result, **pull(cotangent)[0]}
+
+    forward = jax.jit(function).lower(**operands).compile()
+    train = jax.jit(step).lower(operands, cotangent).compile()
+
+    def device_bytes() -> int:
+        sizes: Any = train.memory_analysis()
+        return sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
+
+    return Runner(
+        lambda: forward(**operands).block_until_ready(),
+        lambda: jax.block_until_ready(train(operands, cotangent)),
+        lambda found: {name: np.asarray(array, np.float32) for name, array in found.items()},
+        device_bytes,
+    )
+
+
+def ours(implementation: str, dtype: str = "float32", **extra: Any) -> Contender:
+    def prepare(workload: Workload, inputs: Inputs) -> Runner:
+        options = {"strides": workload.stride, "padding": workload.size // 2, **extra}
+        options["implementation"] = implementation
+
+        def function(**arrays: Any) -> jax.Array:
+            if workload.features:
+                groups = workload.feature_groups
+                return jax_dcn.deform_conv(**arrays, feature_group_count=groups, **options)
+            taps = (workload.size,) * workload.rank
+            options.pop("precision", None)
+            return jax_dcn.deform_aggregate(**arrays, kernel_size=taps, **options)
+
+        return _jax_runner(function, inputs, dtype)
+
+    return prepare
+
+
+def plain(dtype: str = "float32", precision: str | None = None) -> Contender:
+    """A plain convolution of the same shape; for an aggregation, a 7x7 depthwise one."""
+
+    def prepare(workload: Workload, inputs: Inputs) -> Runner:
+        rank, channels = workload.rank, workload.channels
+        kernel = inputs.get("kernel", np.ones((*[7] * rank, 1, channels), np.float32))
+        axes = "DHW"[-rank:]
+
+        def function(x: jax.Array, kernel: jax.Array) -> jax.Array:
+            return jax.lax.conv_general_dilated(
+                x,
+                kernel,
+                (workload.stride,) * rank,
+                [(len(kernel) // 2,) * 2] * rank,
+                dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+                feature_group_count=channels // kernel.shape[-2],
+                precision=precision,
+            )
+
+        arrays = {"x": inputs["x"], "kernel": kernel, "cotangent": inputs["cotangent"]}
+        return dataclasses.replace(_jax_runner(function, arrays, dtype), results=None)
+
+    return prepare

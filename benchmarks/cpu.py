@@ -1,0 +1,183 @@
+"""`make bench`: times the CPU paths beside the peers, and prints the tables in Markdown."""
+
+import argparse
+import multiprocessing
+import os
+import re
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+import jax_dcn
+from benchmarks import contender, peers, report, workloads
+from benchmarks.measure import (
+    Table,
+    best_milliseconds,
+    mean_ratio,
+    measure,
+    ratios,
+    with_peak_memory,
+)
+
+OURS = {"ffi": contender.ours("ffi"), "jnp": contender.ours("jnp")}
+CONVOLUTIONS = OURS | {
+    "plain lax": contender.plain(),
+    "ONNX Runtime": peers.onnx_runtime,
+    "OpenVINO": peers.openvino,
+    "torchvision": peers.torchvision(),
+}
+
+
+SECTIONS = {
+    "layers": (workloads.LAYERS, CONVOLUTIONS),
+    "extras": (workloads.EXTRAS, CONVOLUTIONS),
+    "aggregation": (workloads.aggregations(batch=8), OURS | {"grid_sample": peers.grid_sample}),
+    "scaling": (workloads.SCALING, OURS),
+}
+
+
+def _memory(section: str) -> dict[tuple[str, str], float]:
+    jax.config.update("jax_platforms", "cpu")
+    shapes, contenders = SECTIONS[section]
+    return {
+        (shape.name, name): with_peak_memory(runner.step)[1]
+        for shape in shapes
+        for name, prepare in contenders.items()
+        if (runner := prepare(shape, shape.inputs()))
+    }
+
+
+def _measure(section: str) -> Table:
+    table = measure(*SECTIONS[section])
+    # In a process that returns freed blocks at once, so that none is reused unseen. That is slower.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(64 << 10)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        for (workload, name), memory in process.submit(_memory, section).result().items():
+            table[workload][name].memory = memory
+    return table
+
+
+def _peak_gflops() -> float:
+    """The best float32 rate of XLA's and PyTorch's products, over a few large shapes."""
+    import torch
+
+    def rate(rows: int, depth: int, columns: int) -> float:
+        a, b, product = jnp.ones((rows, depth)), jnp.ones((depth, columns)), jax.jit(jnp.dot)
+        c, d = torch.ones(rows, depth), torch.ones(depth, columns)
+        runs = (lambda: product(a, b).block_until_ready(), lambda: c @ d)
+        return 2 * rows * depth * columns / 1e6 / min(best_milliseconds(run, 1) for run in runs)
+
+    return max(rate(1024, 1024, 1024), rate(2048, 2048, 2048), rate(6144, 512, 256))
+
+
+def _tables(table: Table) -> str:
+    return (
+        f"Milliseconds, forward / training:\n\n{report.figures(table, 'forward', 'train')}\n\n"
+        f"Rise in resident memory, MiB:\n\n{report.figures(table, 'memory')}"
+    )
+
+
+def _chart(table: Table, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    panels = zip(figure.subplots(1, 2), ("forward", "train"), ("Forward", "Training"), strict=True)
+    for axes, field, title in panels:
+        for index, name in enumerate(CONVOLUTIONS):
+            times = [getattr(row[name], field) for row in table.values()]
+            label = f"jax_dcn {name}" if name in OURS else name
+            axes.bar([i + (index - 2.5) / 7 for i in range(len(table))], times, 1 / 7, label=label)
+        axes.set(title=title, yscale="log", ylabel="milliseconds (log scale; lower is better)")
+        axes.set_xticks(range(len(table)), list(table), rotation=20)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
+    figure.savefig(path, dpi=90)
+
+
+def layers(chart: Path | None) -> str:
+    peak, table = _peak_gflops(), _measure("layers")
+    peak = max(peak, _peak_gflops())
+    if chart:
+        _chart(table, chart)
+    goals = [
+        (f"{title}, {peer} / {ours}", mean_ratio(table, peer, ours, field), ">=", goal)
+        for title, field, peer, ours, goal in (
+            ("Forward", "forward", "ONNX Runtime", "ffi", 2),
+            ("Training", "train", "torchvision", "ffi", 20),
+            ("Training", "train", "plain lax", "ffi", 1),
+            ("Forward", "forward", "ONNX Runtime", "jnp", 1),
+            ("Training", "train", "torchvision", "jnp", 9),
+        )
+    ]
+    goals += [
+        (f"Forward, {peer} / ffi, worst layer", min(ratios(table, peer, "ffi", "forward")), ">=", 1)
+        for peer in ("ONNX Runtime", "OpenVINO")
+    ]
+    gains = [mean_ratio(table, "jnp", "ffi", field) for field in ("forward", "train")]
+    shares = [
+        [
+            layer.name,
+            f"{layer.product_flops / 1e6 / table[layer.name]['ffi'].forward / peak:.0%}",
+            f"{3 * layer.product_flops / 1e6 / table[layer.name]['ffi'].train / peak:.0%}",
+        ]
+        for layer in workloads.LAYERS
+    ]
+    return (
+        f"{report.targets(goals)}\n\n"
+        f"ffi is {gains[0]:.1f}x as fast as jnp forward, and {gains[1]:.1f}x in training.\n\n"
+        f"{_tables(table)}\n\n"
+        f"Share of the matrix-product peak ({peak:.0f} GFLOP/s) that ffi reaches:\n\n"
+        + report.markdown(["Workload", "Forward", "Training"], shares)
+    )
+
+
+def extras() -> str:
+    table = _measure("extras")
+    goals = [
+        (f"{title}, jnp / ffi, worst layer", min(ratios(table, "jnp", "ffi", field)), ">=", 1)
+        for title, field in (("Forward", "forward"), ("Training", "train"))
+    ]
+    return f"{report.targets(goals)}\n\n{_tables(table)}"
+
+
+def aggregation() -> str:
+    table = _measure("aggregation")
+    goals = [
+        (
+            f"Training, grid_sample / {ours}",
+            mean_ratio(table, "grid_sample", ours, "train"),
+            ">=",
+            n,
+        )
+        for ours, n in (("ffi", 10), ("jnp", 1))
+    ]
+    return f"{report.targets(goals)}\n\n{_tables(table)}"
+
+
+def scaling() -> str:
+    return _tables(_measure("scaling"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chart", type=Path, help="where to save a chart of the layers")
+    sections = {
+        "layers": lambda: layers(arguments.chart),
+        "extras": extras,
+        "aggregation": aggregation,
+        "scaling": scaling,
+    }
+    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
+    arguments = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]
+    print(*processor, f"({len(os.sched_getaffinity(0))} cores)")
+    print(report.versions("jax", "torch", "torchvision", "onnxruntime", "openvino"))
+    print(jax_dcn.backend_info())
+    for name in arguments.only:
+        print(f"\n### {name.capitalize()}\n\n{sections[name]()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

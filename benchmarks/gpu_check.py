@@ -1,0 +1,178 @@
+"""`make gpu-check`: builds, proves and times the CUDA kernels on this machine's card.
+
+Works offline, with the JAX, CMake, nvcc, pybind11, pytest, Hypothesis and tabulate already installed. This
+process never touches the card itself, and so leaves its memory to the stages.
+"""
+
+import argparse
+import dataclasses
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import report
+
+ROOT = Path(__file__).parent.parent
+STAGES = ("build", "suite", "sanitize", "time")
+SUITE = ("values", "transformations", "hard_inputs", "properties", "reproducible", "handlers")
+SUITE += ("compat", "sharding", "export")
+SMALL_CASES = ("tests/test_values.py::test_dtypes", "tests/test_reproducible.py")
+SMALL_CASES += ("tests/test_values.py::test_operators_and_ranks",)
+SEES_KERNELS = """
+import jax_dcn
+info = jax_dcn.backend_info()
+print(info)
+assert info.platform == "cuda", "no CUDA GPU found by JAX: install its CUDA plugin"
+assert info.implementation == "ffi"
+import os, jax_dcn._cuda_kernels as module
+assert os.path.samefile(os.path.dirname(module.__file__), "jax_dcn"), "uninstall the other build"
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    name: str
+    architecture: str
+    driver: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    command: list[str]
+    environment: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+def _output_of(*command: str) -> str:
+    if not shutil.which(command[0]):
+        return ""
+    done = subprocess.run(command, capture_output=True, text=True)
+    return "" if done.returncode else done.stdout.strip()
+
+
+def find_card() -> Card:
+    query = "--query-gpu=name,compute_cap,driver_version"
+    lines = _output_of("nvidia-smi", query, "--format=csv,noheader").splitlines()
+    if not lines or lines[0].count(", ") < 2:
+        raise SystemExit("gpu-check: no CUDA GPU found (nvidia-smi lists none).")
+    name, capability, driver = lines[0].rsplit(", ", 2)
+    return Card(name, capability.replace(".", ""), driver)
+
+
+def steps(stage: str, card: Card, rehearse: bool) -> list[Step]:
+    python = sys.executable
+    pytest = [
+        python,
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "numerical and not large" if rehearse else "numerical",
+    ]
+    pytest.append(f"--implementations={'cuda_host' if rehearse else 'ffi'}")
+    # Tuning the products of hundreds of tiny programs would take most of the time.
+    untuned = {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"}
+    if stage == "build" and rehearse:
+        return [Step([python, "-c", "from tests import native; native.build()"])]
+    if stage == "build":
+        build = str(ROOT / "build" / "gpu")
+        options = ["CMAKE_BUILD_TYPE=Release", "JAX_DCN_CUDA=ON", "JAX_DCN_CPU=OFF"]
+        options += [f"CMAKE_CUDA_ARCHITECTURES={card.architecture}", f"Python_EXECUTABLE={python}"]
+        return [
+            Step(["cmake", "-S", "xla_ffi", "-B", build, *(f"-D{option}" for option in options)]),
+            Step(["cmake", "--build", build, "--parallel"]),
+            Step(["cmake", "--install", build, "--prefix", str(ROOT)]),
+            Step([python, "-c", SEES_KERNELS]),
+        ]
+    if stage == "suite":
+        workers = min(8, os.cpu_count() or 1)
+        parallel = [f"-n{workers}"] if importlib.util.find_spec("xdist") else []
+        return [Step([*pytest, *parallel, *(f"tests/test_{name}.py" for name in SUITE)], untuned)]
+    if stage == "sanitize":
+        # XLA's own allocator would hide the ends of buffers in one large block.
+        separate = untuned | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+        options = ["--error-exitcode=1", "--report-api-errors=no", "--kernel-name=kns=jax_dcn"]
+        tools = [["compute-sanitizer", f"--tool={t}", *options] for t in ("memcheck", "racecheck")]
+        return [
+            Step([*tool, *pytest, *SMALL_CASES], separate) for tool in ([[]] if rehearse else tools)
+        ]
+    return [Step([python, "-m", "benchmarks.gpu", *(["--rehearse"] if rehearse else [])])]
+
+
+def run_stage(stage: str, card: Card, rehearse: bool) -> tuple[bool, str]:
+    """Whether the stage passed, and its section of the report."""
+    start, passed, printed = time.monotonic(), True, []
+    for step in steps(stage, card, rehearse):
+        environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false", **step.environment}
+        if not shutil.which(step.command[0]):
+            passed, printed = False, [*printed, f"{step.command[0]} is not on PATH."]
+            break
+        done = subprocess.run(
+            step.command, cwd=ROOT, env=environment, capture_output=True, text=True
+        )
+        passed = done.returncode == 0
+        if stage == "time":
+            printed.append(done.stdout)
+        if stage != "time" or not passed:
+            lines = (done.stdout + ("" if passed else done.stderr)).splitlines()
+            printed.append("\n".join(["```text", *lines[-3 if passed else -80 :], "```"]))
+        if not passed:
+            break
+    verdict = f"{'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s"
+    return passed, "\n\n".join([f"## {stage}: {verdict}", *printed])
+
+
+def write_report(folder: Path, card: Card) -> Path:
+    """From the latest run of each stage."""
+    packages = report.versions("jax", "jaxlib", "torch", "torchvision", "deformops")
+    nvcc = [line for line in _output_of("nvcc", "--version").splitlines() if "release" in line]
+    sections = [
+        f"# jax_dcn on {card.name}",
+        f"sm_{card.architecture}, driver {card.driver}; {packages}; {''.join(nvcc) or 'no nvcc'}.",
+    ]
+    for stage in STAGES:
+        path = folder / f"{stage}.md"
+        sections.append(path.read_text() if path.exists() else f"## {stage}: not run")
+    (folder / "report.md").write_text("\n\n".join(sections) + "\n")
+    return folder / "report.md"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "stages", nargs="*", help=f"any of {', '.join(STAGES)}, report; all if none"
+    )
+    parser.add_argument("--rehearse", action="store_true", help="use the host build, with no GPU")
+    parser.add_argument("--output", type=Path, help="the folder for the report")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.stages) - {*STAGES, "report"}:
+        parser.error(f"unknown stage {', '.join(sorted(unknown))}")
+    rehearse = arguments.rehearse
+    card = (
+        Card("the host build (a rehearsal, not a GPU)", "90", "none") if rehearse else find_card()
+    )
+    folder = arguments.output or ROOT / "build" / ("gpu-rehearsal" if rehearse else "gpu-check")
+    folder.mkdir(parents=True, exist_ok=True)
+    chosen = [stage for stage in STAGES if stage in (arguments.stages or STAGES)]
+    if "build" in chosen:  # The other stages' results are then of other code.
+        for stage in STAGES:
+            (folder / f"{stage}.md").unlink(missing_ok=True)
+    failed = []
+    for stage in chosen:
+        print(f"gpu-check: {stage}", flush=True)
+        passed, section = run_stage(stage, card, rehearse)
+        (folder / f"{stage}.md").write_text(section)
+        print(section, flush=True)
+        failed += [] if passed else [stage]
+        if "build" in failed:
+            break
+    print(f"gpu-check: wrote {write_report(folder, card)}")
+    if failed:
+        raise SystemExit(f"gpu-check: {', '.join(failed)} failed")
+
+
+if __name__ == "__main__":
+    main()

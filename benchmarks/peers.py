@@ -1,0 +1,188 @@
+"""Other libraries, each in its own layout. They are imported only when asked for."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from benchmarks.contender import Contender, Runner
+from benchmarks.workloads import Inputs, Workload
+
+
+def _channels_first(inputs: Inputs) -> Inputs:
+    """For 2D workloads. Written apart from `jax_dcn.compat`, so that it checks our layouts too."""
+
+    def convert(name: str, array: np.ndarray) -> np.ndarray:
+        if name == "kernel":
+            return array.transpose(3, 2, 0, 1)
+        return array.reshape(*array.shape[:3], -1).transpose(0, 3, 1, 2)
+
+    return {name: np.ascontiguousarray(convert(name, array)) for name, array in inputs.items()}
+
+
+def _channels_last(found: Inputs, inputs: Inputs) -> Inputs:
+    def convert(name: str, array: np.ndarray) -> np.ndarray:
+        if name == "kernel":
+            return array.transpose(2, 3, 1, 0)
+        return array.transpose(0, 2, 3, 1).reshape(inputs.get(name, inputs["cotangent"]).shape)
+
+    return {name: convert(name, array) for name, array in found.items()}
+
+
+def _torch_runner(
+    function: Callable[..., Any], inputs: Inputs, dtype: str, device: str, layout: str
+) -> Runner:
+    import torch
+
+    tensors = {
+        name: torch.from_numpy(array)
+        .to(device, getattr(torch, dtype))
+        .contiguous(memory_format=getattr(torch, layout))
+        for name, array in _channels_first(inputs).items()
+    }
+    cotangent = tensors.pop("cotangent")
+    operands = [tensor.requires_grad_() for tensor in tensors.values()]
+
+    def finished(value: Any) -> Any:
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return value
+
+    def forward() -> Any:
+        with torch.no_grad():
+            return finished(function(**tensors))
+
+    def train() -> Any:
+        result = function(**tensors)
+        return finished([result.detach(), *torch.autograd.grad(result, operands, cotangent)])
+
+    def results(found: Any) -> Inputs:
+        arrays = [tensor.float().cpu().numpy() for tensor in found]
+        return _channels_last(dict(zip(["result", *tensors], arrays, strict=True)), inputs)
+
+    def device_bytes() -> int:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        train()
+        held = sum(tensor.nbytes for tensor in (*operands, cotangent))
+        return torch.cuda.max_memory_allocated() - before + held
+
+    return Runner(forward, train, results, device_bytes if device == "cuda" else None)
+
+
+def _torchvision_like(module: str, layout: str, dtype: str, device: str) -> Contender:
+    def prepare(workload: Workload, inputs: Inputs) -> Runner | None:
+        if workload.rank != 2 or not workload.features:
+            return None
+        convolve = importlib.import_module(module).deform_conv2d
+        options = {"stride": (workload.stride,) * 2, "padding": (workload.size // 2,) * 2}
+
+        def function(x: Any, offsets: Any, kernel: Any, mask: Any) -> Any:
+            return convolve(x, offsets, kernel, mask=mask, **options)
+
+        return _torch_runner(function, inputs, dtype, device, layout)
+
+    return prepare
+
+
+def torchvision(dtype: str = "float32", device: str = "cpu") -> Contender:
+    return _torchvision_like("torchvision.ops", "contiguous_format", dtype, device)
+
+
+def deformops(dtype: str, device: str) -> Contender:
+    return _torchvision_like("deformops.integrations.torchvision", "channels_last", dtype, device)
+
+
+def grid_sample(workload: Workload, inputs: Inputs) -> Runner:
+    """An aggregation as PyTorch users write it: groups become images, and taps a second axis."""
+    import torch
+
+    (height, width), groups, size = workload.space, workload.offset_groups, workload.size
+    images, taps = workload.batch * groups, size * size
+    pixels = np.indices((height, width)).reshape(2, 1, -1)
+    base = torch.from_numpy(pixels + np.indices((size, size)).reshape(2, -1, 1) - size // 2).float()
+    extent = torch.tensor([width, height], dtype=torch.float32)
+
+    def function(x: Any, offsets: Any, mask: Any) -> Any:
+        rows, columns = offsets.reshape(images, taps, 2, -1).unbind(2)
+        grid = (2 * torch.stack([columns + base[1], rows + base[0]], -1) + 1) / extent - 1
+        planes = x.reshape(images, -1, height, width)
+        samples = torch.nn.functional.grid_sample(planes, grid, align_corners=False)
+        return (samples * mask.reshape(images, 1, taps, -1)).sum(2).reshape(x.shape)
+
+    return _torch_runner(function, inputs, "float32", "cpu", "contiguous_format")
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def _forward_only(forward: Callable[[], np.ndarray], inputs: Inputs) -> Runner:
+    return Runner(forward, results=lambda found: _channels_last({"result": found}, inputs))
+
+
+def onnx_runtime(workload: Workload, inputs: Inputs) -> Runner | None:
+    if workload.rank != 2:
+        return None
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    onnxruntime.disable_telemetry_events()
+    arrays = _channels_first(inputs)
+    fed = {name: arrays[name] for name in ("x", "offsets", "mask")}
+    node = helper.make_node(
+        "DeformConv",
+        ["x", "kernel", "offsets", "", "mask"],
+        ["result"],
+        group=workload.feature_groups,
+        offset_group=workload.offset_groups,
+        pads=[workload.size // 2] * 4,
+        strides=[workload.stride] * 2,
+    )
+    graph = helper.make_graph(
+        [node],
+        workload.name,
+        [helper.make_tensor_value_info(n, TensorProto.FLOAT, a.shape) for n, a in fed.items()],
+        [helper.make_tensor_value_info("result", TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(arrays["kernel"], "kernel")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = _cores()
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+    return _forward_only(lambda: session.run(None, fed)[0], inputs)
+
+
+def openvino(workload: Workload, inputs: Inputs) -> Runner | None:
+    if workload.rank != 2:
+        return None
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # No reporting.
+    import openvino as ov
+    import openvino.opset8 as ops
+
+    arrays = _channels_first(inputs)
+    fed = [arrays[name] for name in ("x", "offsets", "mask")]
+    x, offsets, mask = (ops.parameter(array.shape, np.float32) for array in fed)
+    pads = [workload.size // 2] * 2
+    node = ops.deformable_convolution(
+        *(x, offsets, ops.constant(arrays["kernel"]), [workload.stride] * 2, pads, pads, [1, 1]),
+        mask=mask,
+        group=workload.feature_groups,
+        deformable_group=workload.offset_groups,
+        bilinear_interpolation_pad=True,
+    )
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": _cores(),
+    }
+    model = ov.Core().compile_model(ov.Model([node], [x, offsets, mask]), "CPU", settings)
+    request = model.create_infer_request()
+    return _forward_only(
+        lambda: request.infer(fed, share_inputs=True, share_outputs=True)[0], inputs
+    )

@@ -1,0 +1,58 @@
+// Runs the CPU kernels with no XLA, for processors that only an emulator offers, and writes every
+// result to standard output.
+
+#include <cstdio>
+#include <random>
+#include <vector>
+
+#include "cpu/problem.h"
+
+namespace xla::ffi {
+class ThreadPool {};
+}  // namespace xla::ffi
+
+namespace jax_dcn::cpu {
+
+namespace baseline {
+extern const Kernels kKernels;
+}
+
+Workers::Workers(xla::ffi::ThreadPool& pool, int64_t most) : pool_(pool), count_(most) {}
+
+void Workers::dispatch(int64_t tasks, const void* body,
+                       void (*call)(const void*, int64_t, int)) const {
+  for (int64_t task = 0; task < tasks; ++task) call(body, task, task % count_);
+}
+
+}  // namespace jax_dcn::cpu
+
+int main() {
+  using namespace jax_dcn::cpu;
+  std::minstd_rand random;
+  xla::ffi::ThreadPool pool;
+  const Workers workers(pool, 2);
+  const jax_dcn::Geometry geometry{2, {{6, 6, 3, 1, 1, 1}, {7, 7, 3, 1, 1, 1}}, false, 42, 42, 9};
+  for (Operator op : {Operator::kConv, Operator::kAggregate}) {
+    for (int channels : {8, 16, 46}) {
+      const int features = op == Operator::kConv ? 21 : channels;
+      std::vector<std::vector<float>> arrays;
+      const auto array = [&](int size) {
+        for (float& value : arrays.emplace_back(size)) value = int(random() % 512) / 128.f - 2;
+        return arrays.back().data();
+      };
+      Problem<float> p{geometry, op, 1, channels, 2, features, 1, 1 << 20};
+      p.x = array(42 * channels), p.x_gradient = array(42 * channels);
+      p.offsets = array(42 * 36), p.offsets_gradient = array(42 * 36);
+      p.mask = array(42 * 18), p.mask_gradient = array(42 * 18);
+      if (op == Operator::kConv) {
+        p.kernel = array(9 * channels * features);
+        p.kernel_gradient = array(9 * channels * features);
+      }
+      p.result = array(42 * features);
+      baseline::kKernels.solve_float(p, workers);
+      p.cotangent = array(42 * features);
+      baseline::kKernels.solve_float(p, workers);
+      for (const auto& values : arrays) fwrite(values.data(), sizeof(float), values.size(), stdout);
+    }
+  }
+}

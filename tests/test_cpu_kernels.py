@@ -1,0 +1,125 @@
+"""What is particular to the compiled CPU kernels: instruction sets, threads and allocation."""
+
+import importlib
+import os
+import platform
+import shutil
+import subprocess
+
+import jax
+import numpy as np
+import pytest
+
+from tests import native
+from tests.cases import Case, assert_trees_close
+
+pytestmark = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="needs a CPU as default")
+
+WIDE = Case(space=(7, 5), dtype="float32", offset_groups=1)
+
+
+@pytest.mark.only("ffi")
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(WIDE.but(channels=2 * n, offset_groups=2, features=n + 1) for n in (1, 4, 8, 16, 32, 47)),
+        WIDE.but(channels=131, features=147),
+        WIDE.but(channels=48, features=36, feature_groups=4, offset_groups=3),
+        WIDE.but(channels=37, features=37, feature_groups=37),
+        WIDE.but(channels=23, features=41, dtype="float64"),
+        WIDE.but(operator="aggregate", channels=64, offset_groups=2),
+        WIDE.but(operator="sample", space=(21,), taps=(5,), channels=19),
+        WIDE.but(space=(3, 2, 3), taps=(3, 3, 2), channels=16),
+    ],
+    ids=str,
+)
+def test_every_instruction_set(implementation, case):
+    kernels = importlib.import_module("jax_dcn._cpu_kernels")
+    operands, cotangent, train = case.operands(), case.cotangent(), case.trainer()
+    operands["offsets"].flat[:6] = [np.inf, -3e38, 2.0**31, -1, 0, -1e-20]
+    expected = case.expected(operands, cotangent)
+    try:
+        for index in range(len(kernels.variants())):
+            kernels.use_variant(index)
+            assert_trees_close(train(operands, cotangent), expected)
+    finally:
+        kernels.use_variant(0)
+
+
+@pytest.mark.only("ffi")
+@pytest.mark.parametrize(
+    "case",
+    [
+        WIDE.but(batch=1, space=(70, 90), channels=80, features=70),
+        WIDE.but(batch=7, space=(60, 50), channels=160, offset_groups=5, feature_groups=2),
+        WIDE.but(batch=3, space=(40, 50), channels=300, features=300, feature_groups=300),
+        WIDE.but(operator="aggregate", batch=9, space=(50, 50), channels=128, offset_groups=4),
+        WIDE.but(operator="sample", batch=1, space=(60, 60), channels=72),
+    ],
+    ids=str,
+)
+def test_work_cut_for_many_threads_is_right_and_has_the_same_bits(implementation, case):
+    arguments, train = (case.operands(), case.cotangent()), case.trainer()
+    found = train(*arguments)
+    assert_trees_close(found, case.trainer(implementation="jnp")(*arguments))
+    for _ in range(4):
+        jax.tree.map(np.testing.assert_array_equal, train(*arguments), found)
+
+
+STRESS = """
+import concurrent.futures, jax
+from tests.cases import Case, assert_trees_close
+case = Case(space=(40, 40), channels=32, features=32, dtype="float32")
+arguments, train = (case.operands(), case.cotangent()), case.trainer(implementation="ffi")
+expected = case.trainer(implementation="jnp")(*arguments)
+# Independent calls in one program run at once, on the very pool that their tasks go to.
+several = jax.jit(lambda o, c: [train(o, c + 0 * o["x"].ravel()[i]) for i in range(4)])
+def work(index):
+    device = jax.devices()[index % jax.device_count()]
+    for found in several(*jax.device_put(arguments, device)):
+        assert_trees_close(found, expected)
+with concurrent.futures.ThreadPoolExecutor(8) as pool:
+    print(len(list(pool.map(work, range(40)))))
+"""
+
+
+@pytest.mark.parametrize(("cores", "devices"), [(1, 1), (1, 4), (None, 4)])
+def test_stress_finishes(cores, devices):
+    allowed = sorted(os.sched_getaffinity(0))[:cores]
+    pin = f"import os; os.sched_setaffinity(0, {allowed})"
+    done = native.python(pin + STRESS, JAX_NUM_CPU_DEVICES=str(devices))
+    assert done.stdout.strip() == "40", done.stderr
+
+
+def test_a_failed_allocation_is_an_error():
+    done = native.python("""
+import resource, jax, jax.numpy as jnp, jax_dcn
+x, offsets = jnp.ones((1024, 1024, 128)), jnp.zeros((1, 1, 1, 1, 2))
+options = dict(kernel_size=(1, 1), strides=1024, implementation="ffi")
+sample = jax.jit(lambda x: jax_dcn.deform_sample(x, offsets, **options))
+sample(x).block_until_ready()
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**28, -1))
+try:
+    sample(x).block_until_ready()
+except Exception as error:
+    print(error)
+""")
+    assert done.returncode == 0, done.stderr
+    assert "jax_dcn: out of memory" in done.stdout
+
+
+@pytest.mark.toolchain
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the suite itself runs NEON there")
+def test_neon_under_emulation_agrees_with_this_machine(tmp_path):
+    def run(compiler, *emulator):
+        assert shutil.which(compiler), f"{compiler} is missing; .ci/run installs it"
+        sources = [native.ROOT / "tests/cpu_driver.cc", native.ROOT / "xla_ffi/cpu/variant.cc"]
+        flags = ["-std=c++17", "-O2", "-static", "-DJAX_DCN_VARIANT=baseline"]
+        program = tmp_path / compiler
+        subprocess.run(
+            [compiler, *flags, f"-I{native.ROOT}/xla_ffi", *sources, "-o", program], check=True
+        )
+        return np.frombuffer(subprocess.check_output([*emulator, program]), np.float32)
+
+    assert_trees_close(run("aarch64-linux-gnu-g++", "qemu-aarch64"), run("g++"))

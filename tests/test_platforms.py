@@ -1,0 +1,112 @@
+"""What each platform lowers to, and what happens when a compiled module is missing or unfit."""
+
+import importlib
+import re
+import sys
+import types
+import warnings
+
+import jax
+import pytest
+
+import jax_dcn
+from jax_dcn import _native
+from tests import native
+from tests.cases import Case
+
+CASE = Case(dtype="float32")
+
+
+def lowered(platform, case=CASE, **options):
+    traced = case.trainer(**options).trace(case.operands(), case.cotangent())
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def targets(text):
+    return set(re.findall(r"custom_call @(\w+)", text))
+
+
+@pytest.fixture
+def modules(monkeypatch):
+    """Replaces a compiled module: by None for a missing one, or by the jaxlib it was built for."""
+
+    def replace(platform, version):
+        module = types.SimpleNamespace(jaxlib_version=version, architectures="test", handlers={})
+        monkeypatch.setitem(sys.modules, f"jax_dcn._{platform}_kernels", version and module)
+
+    monkeypatch.delenv("JAX_DCN_IMPLEMENTATION", raising=False)
+    monkeypatch.setattr(_native, "_load", _native._load.__wrapped__)
+    _native.warn_once.cache_clear()
+    return replace
+
+
+def test_cuda_lowers_to_custom_calls(modules):
+    modules("cuda", "0.10.2")
+    main = {"jax_dcn_cuda_sample_v1", "jax_dcn_cuda_backward_v1"}
+    assert targets(lowered("cuda")) == main
+    ordered = {"jax_dcn_cuda_cells_v1", "jax_dcn_cuda_gather_v1"}
+    assert targets(lowered("cuda", CASE.but(reproducible=True))) == main | ordered
+    assert not targets(lowered("cuda", implementation="jnp"))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu", "rocm"])
+def test_other_platforms_lower_to_plain_operations(modules, platform):
+    modules("cuda", "0.10.2")
+    assert not targets(lowered(platform))
+
+
+@pytest.mark.parametrize(
+    ("platform", "implementation", "version", "reason"),
+    [
+        ("cuda", None, None, "were not built.*nvcc"),
+        ("cuda", None, "99.0.0", "built for jaxlib 99.0.0"),
+        ("cpu", "ffi", "99.0.0", "built for jaxlib 99.0.0"),
+    ],
+)
+def test_one_warning_and_then_jnp(modules, platform, implementation, version, reason):
+    modules(platform, version)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert not targets(lowered(platform, implementation=implementation))
+    assert len(caught) == 1
+    assert re.search(reason, str(caught[0].message))
+
+
+@pytest.mark.parametrize(
+    ("platform", "cure"), [("cpu", "C\\+\\+17 compiler.*pip install"), ("tpu", "Use 'jnp'")]
+)
+def test_asking_for_missing_kernels_says_how_to_get_them(modules, platform, cure):
+    modules("cpu", None)
+    with pytest.raises(RuntimeError, match=cure):
+        lowered(platform, implementation="ffi")
+
+
+def test_precision_is_read_when_the_call_is_traced():
+    with jax.default_matmul_precision("highest"):
+        traced = jax.jit(CASE.function(implementation="jnp")).trace(CASE.operands())
+    assert "HIGHEST" in traced.lower().as_text()
+    default = jax.jit(CASE.function(implementation="jnp", precision="default"))
+    assert "HIGHEST" not in default.lower(CASE.operands()).as_text()
+
+
+def test_backend_info(modules, monkeypatch):
+    modules("cuda", None)
+    info = jax_dcn.backend_info()
+    assert (info.platform, info.implementation) == ("cpu", "jnp")
+    assert "were not built" in info.kernels["cuda"]
+    assert importlib.import_module("jax_dcn._cpu_kernels").variants()[0] in info.kernels["cpu"]
+    monkeypatch.setenv("JAX_DCN_IMPLEMENTATION", "ffi")
+    assert jax_dcn.backend_info().implementation == "ffi"
+    modules("cpu", "99.0.0")
+    assert re.search("uses jnp: .*99.0.0", str(jax_dcn.backend_info()))
+
+
+def test_the_command_line_and_a_light_import():
+    done = native.python("""
+import runpy, sys
+runpy.run_module("jax_dcn", run_name="__main__")
+assert not {"flax", "matplotlib", "torch"} & set(sys.modules)
+""")
+    assert done.returncode == 0, done.stderr
+    assert "jax_dcn uses" in done.stdout
