@@ -14,7 +14,7 @@ from benchmarks.workloads import Inputs, Workload
 
 @dataclasses.dataclass
 class Runner:
-    """One implementation on one workload. The functions return once the work is done."""
+    """One implementation on one workload. `wait` returns once a function's work is done."""
 
     forward: Callable[[], Any]
     train: Callable[[], Any] | None = None
@@ -23,9 +23,10 @@ class Runner:
     results: Callable[[Any], Inputs] | None = None
     # The GPU memory that a training step needs, operands and results included.
     device_bytes: Callable[[], int] | None = None
+    wait: Callable[[Any], Any] = lambda found: found
 
     def step(self) -> Any:
-        return (self.train or self.forward)()
+        return self.wait((self.train or self.forward)())
 
 
 # Returns None for a workload that it does not support.
@@ -48,10 +49,11 @@ def _jax_runner(function: Callable[..., jax.Array], inputs: Inputs, dtype: str) 
         return sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
 
     return Runner(
-        lambda: forward(**operands).block_until_ready(),
-        lambda: jax.block_until_ready(train(operands, cotangent)),
+        lambda: forward(**operands),
+        lambda: train(operands, cotangent),
         lambda found: {name: np.asarray(array, np.float32) for name, array in found.items()},
         device_bytes,
+        jax.block_until_ready,
     )
 
 

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import jax_dcn
 from benchmarks import contender, peers, report, workloads
 from benchmarks.measure import (
+    Method,
     Table,
     best_milliseconds,
     mean_ratio,
-    measure,
     ratios,
     with_peak_memory,
 )
@@ -50,7 +50,7 @@ def _memory(section: str) -> dict[tuple[str, str], float]:
 
 
 def _measure(section: str) -> Table:
-    table = measure(*SECTIONS[section])
+    table = Method().measure(*SECTIONS[section])
     # In a process that returns freed blocks at once, so that none is reused unseen. That is slower.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = str(64 << 10)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -162,14 +162,14 @@ def scaling() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chart", type=Path, help="where to save a chart of the layers")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    arguments = parser.parse_args()
     sections = {
         "layers": lambda: layers(arguments.chart),
         "extras": extras,
         "aggregation": aggregation,
         "scaling": scaling,
     }
-    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
-    arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]
     print(*processor, f"({len(os.sched_getaffinity(0))} cores)")

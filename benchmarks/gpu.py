@@ -6,38 +6,27 @@ import math
 
 from benchmarks import contender, peers, report, workloads
 from benchmarks.contender import Contender
-from benchmarks.measure import Table, mean_ratio, measure
+from benchmarks.measure import Method, Table, mean_ratio
 
 PRECISION = (
-    "Matrix precision: in float32 every side multiplies in full float32 (`highest` in JAX, TF32 off "
-    "in PyTorch), except that deformops' own kernels choose for themselves. In half precision "
+    "Matrix precision: in float32 every side multiplies in full float32 (`highest` in JAX, TF32 "
+    "off in PyTorch), except that deformops' own kernels choose for themselves. In half precision "
     "JAX's sides use bfloat16 and PyTorch's float16."
 )
 
 
-def _torch_peers(dtype: str, device: str) -> dict[str, Contender]:
-    """Those that are installed and run."""
-    found = {}
-    for name, make in (("torchvision", peers.torchvision), ("deformops", peers.deformops)):
-        if not importlib.util.find_spec(name):
-            print(f"{name} is not installed.\n")
-            continue
-        import torch
+TORCH_PEERS = {"torchvision": peers.torchvision, "deformops": peers.deformops}
 
-        torch.backends.cuda.matmul.allow_tf32 = False
-        probe = workloads.LAYERS[0].shrunk()
-        try:
-            runner = make(dtype, device)(probe, probe.inputs())
-            assert runner and runner.train and runner.train()
-        except Exception as error:  # A broken peer must not cost the run its own figures.
-            print(f"{name} does not run in {dtype}: {str(error).strip()[:200]}\n")
-        else:
-            found[name] = make(dtype, device)
-    return found
+
+def _torch_peers(dtype: str, device: str) -> dict[str, Contender]:
+    installed = [name for name in TORCH_PEERS if importlib.util.find_spec(name)]
+    if installed:
+        importlib.import_module("torch").backends.cuda.matmul.allow_tf32 = False
+    return {name: TORCH_PEERS[name](dtype, device) for name in installed}
 
 
 def _tolerance(half: bool, name: str, role: str) -> float:
-    if name not in ("torchvision", "deformops"):
+    if name not in TORCH_PEERS:
         return 3e-2 if half else 1e-4
     if not half:
         return 5e-3
@@ -60,13 +49,14 @@ def time_dtype(dtype: str, rehearse: bool) -> None:
     }
 
     def run(shapes: tuple[workloads.Workload, ...], contenders: dict[str, Contender]) -> Table:
-        return measure(
-            [shape.shrunk() if rehearse else shape for shape in shapes],
-            contenders,
+        method = Method(
             tolerance=lambda name, role: _tolerance(half, name, role),
             seconds=0 if rehearse else 0.03,
+            calls=2 if rehearse else 10,
             on_device=True,
+            optional=tuple(TORCH_PEERS),
         )
+        return method.measure([s.shrunk() if rehearse else s for s in shapes], contenders)
 
     print(f"### Layers in {dtype}\n")
     ordered = contender.ours(kernels, dtype, precision=precision, reproducible=True)

@@ -1,7 +1,7 @@
 """`make gpu-check`: builds, proves and times the CUDA kernels on this machine's card.
 
-Works offline, with the JAX, CMake, nvcc, pybind11, pytest, Hypothesis and tabulate already installed. This
-process never touches the card itself, and so leaves its memory to the stages.
+Works offline, with the tools that docs/gpu.md lists already installed. This process never touches
+the card itself, and so leaves its memory to the stages.
 """
 
 import argparse
@@ -18,10 +18,24 @@ from benchmarks import report
 
 ROOT = Path(__file__).parent.parent
 STAGES = ("build", "suite", "sanitize", "time")
-SUITE = ("values", "transformations", "hard_inputs", "properties", "reproducible", "handlers")
-SUITE += ("compat", "sharding", "export")
-SMALL_CASES = ("tests/test_values.py::test_dtypes", "tests/test_reproducible.py")
-SMALL_CASES += ("tests/test_values.py::test_operators_and_ranks",)
+SUITE = (
+    "values",
+    "transformations",
+    "hard_inputs",
+    "properties",
+    "reproducible",
+    "handlers",
+    "compat",
+    "sharding",
+    "export",
+)
+SMALL_CASES = (
+    "tests/test_values.py::test_dtypes",
+    "tests/test_values.py::test_operators_and_ranks",
+    "tests/test_reproducible.py::test_the_same_bits_in_every_order",
+    # Here each buffer is an allocation of its own, where XLA packs temporaries into one.
+    "tests/test_handlers.py::test_version_1_keeps_its_meaning",
+)
 SEES_KERNELS = """
 import jax_dcn
 info = jax_dcn.backend_info()
@@ -102,23 +116,28 @@ def steps(stage: str, card: Card, rehearse: bool) -> list[Step]:
     return [Step([python, "-m", "benchmarks.gpu", *(["--rehearse"] if rehearse else [])])]
 
 
+def _run(step: Step) -> tuple[bool, list[str]]:
+    """Shows the output as it comes, in case the whole check is cut short, and returns it too."""
+    if not shutil.which(step.command[0]):
+        return False, [f"{step.command[0]} is not on PATH.\n"]
+    environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false", **step.environment}
+    lines = []
+    with subprocess.Popen(
+        step.command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True
+    ) as process:
+        for line in process.stdout or ():
+            print(line, end="", flush=True)
+            lines.append(line)
+    return process.returncode == 0, lines
+
+
 def run_stage(stage: str, card: Card, rehearse: bool) -> tuple[bool, str]:
     """Whether the stage passed, and its section of the report."""
     start, passed, printed = time.monotonic(), True, []
     for step in steps(stage, card, rehearse):
-        environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false", **step.environment}
-        if not shutil.which(step.command[0]):
-            passed, printed = False, [*printed, f"{step.command[0]} is not on PATH."]
-            break
-        done = subprocess.run(
-            step.command, cwd=ROOT, env=environment, capture_output=True, text=True
-        )
-        passed = done.returncode == 0
-        if stage == "time":
-            printed.append(done.stdout)
-        if stage != "time" or not passed:
-            lines = (done.stdout + ("" if passed else done.stderr)).splitlines()
-            printed.append("\n".join(["```text", *lines[-3 if passed else -80 :], "```"]))
+        passed, lines = _run(step)
+        tail = "".join(lines[-3 if passed else -80 :])
+        printed.append("".join(lines) if stage == "time" else f"```text\n{tail}```")
         if not passed:
             break
     verdict = f"{'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s"
@@ -165,7 +184,7 @@ def main() -> None:
         print(f"gpu-check: {stage}", flush=True)
         passed, section = run_stage(stage, card, rehearse)
         (folder / f"{stage}.md").write_text(section)
-        print(section, flush=True)
+        print(section.splitlines()[0], flush=True)
         failed += [] if passed else [stage]
         if "build" in failed:
             break

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import functools
 import gc
+import itertools
 import math
 import re
 import statistics
@@ -64,59 +65,67 @@ def check_agreement(
     for name, array in found.items():
         error = np.linalg.norm(array - reference[name]) / np.linalg.norm(reference[name])
         if tolerance(name) < math.inf and not error <= tolerance(name):
-            raise SystemExit(f"{label} disagrees on {name}: the relative error is {error:.1e}")
+            raise ValueError(f"{label} disagrees on {name}: the relative error is {error:.1e}")
 
 
-def _measure(
-    workload: Workload,
-    contenders: Mapping[str, Contender],
-    tolerance: Callable[[str, str], float],
-    seconds: float,
-    on_device: bool,
-) -> dict[str, Figures]:
-    inputs = workload.inputs()
-    runners: dict[str, Runner] = {}
-    figures, reference = {}, None
-    for name, contender in contenders.items():
-        if (runner := contender(workload, inputs)) is None:
-            continue
-        runners[name], figures[name] = runner, Figures()
-        found = runner.step()
-        if on_device and runner.device_bytes:
-            figures[name].memory = runner.device_bytes() / 2**20
-        if runner.results:
-            results = runner.results(found)
-            reference = reference or results
-            check_agreement(
-                f"{name} on {workload.name}", results, reference, functools.partial(tolerance, name)
-            )
-    # In rounds, so that a slow spell of the machine does not fall on one contender.
-    for _ in range(ROUNDS):
-        for name, runner in runners.items():
-            time.sleep(seconds / 3)  # The previous library's threads may still be spinning.
+def _time(runner: Runner, function: Callable[[], Any], seconds: float, calls: int) -> float:
+    def several() -> None:
+        for _ in range(calls - 1):
+            function()
+        runner.wait(function())
+
+    return best_milliseconds(several, seconds) / calls
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    # The relative error allowed, by contender and array.
+    tolerance: Callable[[str, str], float] = lambda contender, array: 1e-4
+    seconds: float = 0.2  # For each contender, mode and round.
+    # On a GPU, calls are queued several at a time, so that waiting for the host is not timed.
+    calls: int = 1
+    on_device: bool = False
+    optional: tuple[str, ...] = ()  # Contenders that are left out if they fail or disagree.
+
+    def measure(self, workloads: Iterable[Workload], contenders: Mapping[str, Contender]) -> Table:
+        """The first contender is the one that the others must agree with."""
+        return {shape.name: self._side_by_side(shape, contenders) for shape in workloads}
+
+    def _checked(self, shape: Workload, contenders: Mapping[str, Contender]) -> dict[str, Runner]:
+        inputs, runners, reference = shape.inputs(), {}, None
+        for name, contender in contenders.items():
+            try:
+                if (runner := contender(shape, inputs)) is None:
+                    continue
+                found = runner.step()
+                if runner.results:
+                    results = runner.results(found)
+                    reference = reference or results
+                    tolerance = functools.partial(self.tolerance, name)
+                    check_agreement(f"{name} on {shape.name}", results, reference, tolerance)
+                runners[name] = runner
+            except Exception as error:
+                if name not in self.optional:
+                    raise
+                print(f"{name} is left out of {shape.name}: {str(error).strip()[:200]}\n")
+        return runners
+
+    def _side_by_side(
+        self, shape: Workload, contenders: Mapping[str, Contender]
+    ) -> dict[str, Figures]:
+        print(f"Measuring {shape.name}", file=sys.stderr, flush=True)
+        runners = self._checked(shape, contenders)
+        figures = {name: Figures() for name in runners}
+        # In rounds, so that a slow spell of the machine does not fall on one contender.
+        for _, (name, runner) in itertools.product(range(ROUNDS), runners.items()):
+            time.sleep(self.seconds / 3)  # The previous library's threads may still be spinning.
             for mode in ("forward", "train"):
                 if function := getattr(runner, mode):
-                    best = np.fmin(
-                        getattr(figures[name], mode), best_milliseconds(function, seconds)
-                    )
-                    setattr(figures[name], mode, float(best))
-    return figures
-
-
-def measure(
-    workloads: Iterable[Workload],
-    contenders: Mapping[str, Contender],
-    *,
-    tolerance: Callable[[str, str], float] = lambda contender, array: 1e-4,
-    seconds: float = 0.2,
-    on_device: bool = False,
-) -> Table:
-    """The first contender is the one that the others must agree with."""
-    table = {}
-    for workload in workloads:
-        print(f"Measuring {workload.name}", file=sys.stderr, flush=True)
-        table[workload.name] = _measure(workload, contenders, tolerance, seconds, on_device)
-    return table
+                    found = _time(runner, function, self.seconds, self.calls)
+                    setattr(figures[name], mode, np.fmin(getattr(figures[name], mode), found))
+            if self.on_device and runner.device_bytes:
+                figures[name].memory = runner.device_bytes() / 2**20
+        return figures
 
 
 def ratios(table: Table, over: str, under: str, field: str) -> list[float]:

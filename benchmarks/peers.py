@@ -53,11 +53,11 @@ def _torch_runner(
 
     def forward() -> Any:
         with torch.no_grad():
-            return finished(function(**tensors))
+            return function(**tensors)
 
     def train() -> Any:
         result = function(**tensors)
-        return finished([result.detach(), *torch.autograd.grad(result, operands, cotangent)])
+        return [result.detach(), *torch.autograd.grad(result, operands, cotangent)]
 
     def results(found: Any) -> Inputs:
         arrays = [tensor.float().cpu().numpy() for tensor in found]
@@ -70,7 +70,7 @@ def _torch_runner(
         held = sum(tensor.nbytes for tensor in (*operands, cotangent))
         return torch.cuda.max_memory_allocated() - before + held
 
-    return Runner(forward, train, results, device_bytes if device == "cuda" else None)
+    return Runner(forward, train, results, device_bytes if device == "cuda" else None, finished)
 
 
 def _torchvision_like(module: str, layout: str, dtype: str, device: str) -> Contender:

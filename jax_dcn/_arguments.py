@@ -127,7 +127,7 @@ def default_implementation() -> str | None:
 def _resolve_precision(precision: Any) -> Any:
     # The lowering is traced later, outside any `default_matmul_precision` block.
     if precision is None:
-        return jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT
+        return jax.config.values["jax_default_matmul_precision"] or lax.Precision.DEFAULT
     precision = tuple(precision) if isinstance(precision, list) else precision
     probe = jax.ShapeDtypeStruct((1, 1), np.float32)
     jax.eval_shape(lambda a: lax.dot(a, a, precision=precision), probe)  # Raises if it is unknown.

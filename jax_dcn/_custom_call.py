@@ -97,7 +97,7 @@ def _sharding_rule(mapped: int, avals_in: Sequence[Any], avals_out: Sequence[Any
 
 
 def _lower(
-    ctx: mlir.LoweringRuleContext,
+    ctx: Any,
     *args: Any,
     target: str,
     aliases: Sequence[tuple[int, int]],
@@ -108,7 +108,7 @@ def _lower(
     extra = {}
     if mapped and all(is_static(size) for aval in ctx.avals_in for size in aval.shape):
         extra["mhlo.frontend_attributes"] = mlir.ir_attribute({"num_batch_dims": str(mapped)})
-        if jax.config.jax_use_shardy_partitioner:
+        if jax.config.values.get("jax_use_shardy_partitioner", True):
             extra["sdy.sharding_rule"] = _sharding_rule(mapped, ctx.avals_in, ctx.avals_out)
     typed = {
         name: np.asarray(value, np.int64) if isinstance(value, tuple) else value

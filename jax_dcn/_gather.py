@@ -72,6 +72,10 @@ class GatherSampler:
         """Marks a step that is better not fused with its neighbours."""
         return compute()
 
+    def _zeros(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        """Under `shard_map`, these vary over the same mesh axes as the operands."""
+        return jnp.zeros_like(self.table, dtype, shape=shape)
+
     def _stage_bytes(self, summed: bool) -> int:
         """One position's share of an intermediate array. Sums go a tap at a time."""
         return (1 if summed else self.taps) * self.channels * self.wide.itemsize
@@ -157,11 +161,11 @@ class GatherSampler:
                 values *= scales.reshape(1, self.groups, -1).astype(self.wide)
             return total + values, None
 
-        zeros = jnp.zeros((len(tile.offsets), self.groups, self.width), self.wide)
+        zeros = self._zeros((len(tile.offsets), self.groups, self.width), self.wide)
         return lax.scan(add_tap, zeros, (self._by_tap(tile), weights))[0].reshape(-1, self.channels)
 
     def new_x_gradient(self) -> jax.Array:
-        return jnp.zeros_like(self.table, self.wide)
+        return self._zeros(self.table.shape, self.wide)
 
     def backward(
         self, tile: Tile, cotangent: jax.Array, x_gradient: Any, wanted: Collection[str]
@@ -216,7 +220,7 @@ class CpuGatherSampler(GatherSampler):
         # Fused with the geometry before it or the reshape after it, a gather is several times
         # slower. The compiler drops barriers before it fuses, but it cannot fuse across a branch.
         def never() -> T:
-            return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(compute))
+            return jax.tree.map(lambda a: self._zeros(a.shape, a.dtype), jax.eval_shape(compute))
 
         return lax.cond(lax.optimization_barrier(np.True_), compute, never)
 

@@ -34,7 +34,7 @@ def register(module: ModuleType, xla_platform: str) -> None:
 
 @functools.cache
 def _load(platform: str) -> tuple[str | None, bool]:
-    """Why the platform's kernels cannot be used, and whether they are there but unfit."""
+    """Why the platform's kernels cannot be used, and whether their module is there at all."""
     name, xla_platform, compiler = _MODULES[platform]
     try:
         module = importlib.import_module(name)
@@ -52,7 +52,7 @@ def _load(platform: str) -> tuple[str | None, bool]:
             f"{jaxlib.version.__version__} is installed. Upgrade jaxlib, or run {_REINSTALL}."
         ), True
     register(module, xla_platform)
-    return None, False
+    return None, True
 
 
 def load_all() -> None:
@@ -61,16 +61,26 @@ def load_all() -> None:
         _load(platform)
 
 
+def _driver_problem() -> str | None:
+    needed, found = importlib.import_module(_MODULES["cuda"][0]).cuda_versions()
+    if not 0 < found < needed:  # With no driver at all, programs can still be exported.
+        return None
+    return (
+        f"the cuda kernels were built with CUDA {needed}, but the driver supports CUDA {found}. "
+        f"Upgrade the driver or, with an older nvcc on PATH, run {_REINSTALL}."
+    )
+
+
 def problem(platform: str | None) -> str | None:
     """Why `platform` has no usable compiled kernels, or None if it has."""
     if platform not in _MODULES:
         return "there are compiled kernels only for CPUs and NVIDIA GPUs. Use 'jnp' here."
-    return _load(platform)[0]
+    return _load(platform)[0] or (_driver_problem() if platform == "cuda" else None)
 
 
 def unfit(platform: str | None) -> bool:
     """Whether `platform` has a compiled module that cannot be used."""
-    return platform in _MODULES and _load(platform)[1]
+    return platform in _MODULES and _load(platform)[1] and problem(platform) is not None
 
 
 def describe(platform: str) -> str:

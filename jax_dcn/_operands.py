@@ -23,7 +23,8 @@ def float_array(name: str, value: Any) -> jax.Array:
         if jnp.issubdtype(array.dtype, jnp.complexfloating):
             cure = "Treat the real and imaginary parts as separate channels."
         raise TypeError(
-            f"{name} has dtype {array.dtype}; expected float16, bfloat16, float32 or float64. {cure}"
+            f"{name} has dtype {array.dtype}; expected float16, bfloat16, float32 or float64. "
+            + cure
         )
     return array
 

@@ -70,8 +70,9 @@ def _transpose(cotangents: Sequence[Any], *args: Any, term: Term) -> list[Any]:
     index, *others = [i for i, roles in enumerate(unknown) if roles]
     wanted = unknown[index]
     if others or (index == 0 and (len(wanted) > 1 or wanted == ["offsets"])):
+        names = " and ".join(role for roles in unknown for role in roles)
         raise TypeError(
-            f"Cannot transpose with respect to {' and '.join(sum(unknown, []))}: the operator is "
+            f"Cannot transpose with respect to {names}: the operator is "
             "linear only in one of x, kernel and mask at a time. Use jax.vjp instead."
         )
     if index == 0:

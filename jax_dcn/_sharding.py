@@ -27,7 +27,7 @@ def vary_together(arrays: Arrays) -> Arrays:
 
 
 def on_any_mesh(function: Callable[..., jax.Array], batch_rank: int) -> Callable[..., jax.Array]:
-    """On an explicit mesh, leaves `function` to the compiler; its result is sharded as x's batch."""
+    """On an explicit mesh, leaves `function` to the compiler, and shards its result by batch."""
 
     def wrapped(x: jax.Array, *others: jax.Array | None) -> jax.Array:
         shardings = [jax.typeof(array).sharding for array in (x, *others) if array is not None]

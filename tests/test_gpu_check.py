@@ -41,7 +41,7 @@ def test_a_failed_stage_fails_the_check_and_is_reported(tmp_path):
 
 @pytest.mark.parametrize("wrong", [1.01, np.nan])
 def test_results_that_disagree_are_not_timed(wrong):
-    with pytest.raises(SystemExit, match="peer disagrees on x"):
+    with pytest.raises(ValueError, match="peer disagrees on x"):
         measure.check_agreement(
             "peer", {"x": np.array([wrong])}, {"x": np.ones(1)}, {"x": 1e-4}.get
         )

@@ -25,7 +25,8 @@ from flax import nnx
 assert "site-packages" in jax_dcn.__file__
 built = [name for name, text in jax_dcn.backend_info().kernels.items() if text.startswith("loaded")]
 options = {"implementation": "ffi" if "cpu" in built else None, "rngs": nnx.Rngs(0)}
-layer, x = jax_dcn.nnx.DeformConv(2, 2, (3, 3), **options), jax.random.normal(jax.random.key(0), (8, 8, 2))
+layer = jax_dcn.nnx.DeformConv(2, 2, (3, 3), **options)
+x = jax.random.normal(jax.random.key(0), (8, 8, 2))
 graph, state = nnx.split(layer)
 step = jax.jit(jax.value_and_grad(lambda state: jnp.mean((nnx.merge(graph, state)(x) - x) ** 2)))
 losses = []
@@ -35,7 +36,8 @@ for _ in range(30):
     state = jax.tree.map(lambda value, slope: value - 0.1 * slope, state, slopes)
 assert losses[-1] < losses[0] / 2
 if "cuda" in built:
-    traced = jax.jit(lambda x: jax_dcn.deform_sample(x, jnp.ones((8, 8, 1, 1, 2)), kernel_size=(1, 1))).trace(x)
+    offsets = jnp.ones((8, 8, 1, 1, 2))
+    traced = jax.jit(lambda x: jax_dcn.deform_sample(x, offsets, kernel_size=(1, 1))).trace(x)
     assert "jax_dcn_cuda_sample_v1" in traced.lower(lowering_platforms=("cuda",)).as_text()
 print(*built)
 """

@@ -29,7 +29,8 @@ SMALLER = LARGE.but(space=(96, 96), workspace_bytes=4 << 20)
 def test_temporaries_of_training(implementation, case):
     arguments = case.operands(), case.cotangent()
     held = case.trainer().lower(*arguments).compile().memory_analysis().temp_size_in_bytes
-    operand_bytes = sum(array.nbytes for array in jax.tree.leaves(arguments))
+    # Narrower operands count as float32, in which their gradients are summed.
+    operand_bytes = sum(4 * array.size for array in jax.tree.leaves(arguments))
     assert held <= min(400 << 20, (case.workspace_bytes or 64 << 20) + 2 * operand_bytes)
     assert held < math.prod([*case.out, *case.taps, case.channels]) * 4  # All the columns.
 

@@ -30,8 +30,9 @@ def targets(text):
 def modules(monkeypatch):
     """Replaces a compiled module: by None for a missing one, or by the jaxlib it was built for."""
 
-    def replace(platform, version):
+    def replace(platform, version, driver=0):
         module = types.SimpleNamespace(jaxlib_version=version, architectures="test", handlers={})
+        module.cuda_versions = lambda: (13, driver)
         monkeypatch.setitem(sys.modules, f"jax_dcn._{platform}_kernels", version and module)
 
     monkeypatch.delenv("JAX_DCN_IMPLEMENTATION", raising=False)
@@ -56,21 +57,27 @@ def test_other_platforms_lower_to_plain_operations(modules, platform):
 
 
 @pytest.mark.parametrize(
-    ("platform", "implementation", "version", "reason"),
+    ("platform", "requested", "version", "reason"),
     [
         ("cuda", None, None, "were not built.*nvcc"),
         ("cuda", None, "99.0.0", "built for jaxlib 99.0.0"),
         ("cpu", "ffi", "99.0.0", "built for jaxlib 99.0.0"),
     ],
 )
-def test_one_warning_and_then_jnp(modules, platform, implementation, version, reason):
+def test_one_warning_and_then_jnp(modules, platform, requested, version, reason):
     modules(platform, version)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            assert not targets(lowered(platform, implementation=implementation))
+            assert not targets(lowered(platform, implementation=requested))
     assert len(caught) == 1
     assert re.search(reason, str(caught[0].message))
+
+
+def test_a_driver_older_than_the_toolkit(modules):
+    modules("cuda", "0.10.2", driver=12)
+    with pytest.warns(RuntimeWarning, match="built with CUDA 13, but the driver supports CUDA 12"):
+        assert not targets(lowered("cuda"))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests import native
-from tests.cases import Case
+from tests.cases import Case, assert_trees_close
 
 CROWDED = Case(space=(16, 16), taps=(3, 3), channels=8, dtype="float32", reproducible=True)
 
@@ -37,6 +37,15 @@ def test_the_same_bits_in_every_order(implementation, case, crowded):
     replaced = {"offsets": onto_one_pixel(case)} if crowded else {}
     case.check(**replaced)
     assert distinct_gradients(case, implementation, **replaced) == 1
+
+
+def test_the_same_bits_at_the_size_of_a_real_layer(implementation):
+    """XLA sorts long arrays with another algorithm."""
+    case = CROWDED.but(space=(80, 80))
+    arguments = case.operands(), case.cotangent()
+    atomic = case.but(reproducible=False).trainer()
+    assert_trees_close(case.trainer()(*arguments), atomic(*arguments))
+    assert distinct_gradients(case, implementation) == 1
 
 
 @pytest.mark.only("cuda_host")

@@ -114,6 +114,18 @@ def test_shard_map_sums_the_gradient_of_a_replicated_kernel(shape, kind):
     assert_trees_close(found, TILED.expected(operands, cotangent))
 
 
+def test_shard_map_of_an_aggregation_and_its_jvp():
+    case, mesh = TILED.but(operator="aggregate"), mesh_of((4,))
+    operands, cotangent = case.operands(), case.cotangent()
+
+    def both(operands, cotangent):
+        return case.trainer()(operands, cotangent), jax.jvp(case.apply, (operands,), (operands,))
+
+    sharded = jax.shard_map(both, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    found = run_without_gathering(sharded, *place(mesh, operands, cotangent))
+    assert_trees_close(found, jax.jit(both)(operands, cotangent))
+
+
 def test_pmap():
     operands, cotangent = TILED.operands(), TILED.cotangent()
     axes = {name: None if name in SHARED else 0 for name in operands}

@@ -11,6 +11,7 @@
 #include "xla/ffi/api/ffi.h"
 
 #define __CUDA_ARCH__ 900
+#define CUDART_VERSION 13000
 #define __global__
 #define __device__
 #define __forceinline__ inline
@@ -19,6 +20,9 @@
 struct dim3 {
   unsigned x, y;
   constexpr dim3(unsigned x = 1, unsigned y = 1) : x(x), y(y) {}
+};
+struct __attribute__((aligned(8), may_alias)) uint2 {
+  uint32_t x, y;
 };
 struct __attribute__((aligned(16), may_alias)) uint4 {
   uint32_t x, y, z, w;
@@ -53,6 +57,8 @@ Real __shfl_xor_sync(unsigned mask, Real value, int distance) {
   return static_cast<Real>(cuda_host::exchange(mask, value, distance));
 }
 
+inline void __syncwarp() { cuda_host::exchange(~0u, 0, 0); }
+
 // The threads of a launch take turns on one host thread.
 template <class Real>
 void atomicAdd(Real* to, Real value) {
@@ -63,6 +69,7 @@ inline void atomicAdd(float4* to, float4 value) {
 }
 
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }
+inline cudaError_t cudaDriverGetVersion(int*) { return cudaSuccess; }
 inline cudaError_t cudaGetDevice(int*) { return cudaSuccess; }
 
 // One multiprocessor keeps grids small, so that small tests go round the grid-stride loops.

@@ -17,7 +17,11 @@ constexpr int kBlocksPerProcessor = 32;
 constexpr int kMaxGridHeight = 65535;
 
 void check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+  if (status == cudaSuccess) return;
+  throw std::runtime_error(
+      std::string(cudaGetErrorString(status)) +
+      ". If the kernels were not built for this card (see `python -m jax_dcn`),"
+      " rebuild them or set JAX_DCN_IMPLEMENTATION=jnp");
 }
 
 template <class T>
@@ -220,6 +224,13 @@ ffi::Error handle(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRe
 }
 
 }  // namespace
+
+std::pair<int, int> cuda_versions() {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  return {CUDART_VERSION / 1000, driver / 1000};
+}
+
 }  // namespace jax_dcn::cuda
 
 #define JAX_DCN_CUDA_HANDLER(name, typed)                                          \

@@ -7,4 +7,5 @@ PYBIND11_MODULE(JAX_DCN_MODULE, module) {
       module, {JAX_DCN_NAMED(jax_dcn_cuda_sample_v1), JAX_DCN_NAMED(jax_dcn_cuda_backward_v1),
                JAX_DCN_NAMED(jax_dcn_cuda_cells_v1), JAX_DCN_NAMED(jax_dcn_cuda_gather_v1)});
   module.attr("architectures") = JAX_DCN_ARCHITECTURES;
+  module.def("cuda_versions", jax_dcn::cuda::cuda_versions);
 }

@@ -22,13 +22,15 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     if (!active) return;
     const SampleId id = SampleId::of(tile, item);
     const Sample<Rank, Real> sample(tile, part, id);
-    int32_t cell = sample.image;
+    // The colour takes the lowest bits, where `gather_kernel` can test it at once.
+    uint32_t block = sample.image * tile.groups.value + id.group, colour = 0;
     JAX_DCN_UNROLL
     for (int axis = 0; axis < Rank; ++axis) {
-      cell = cell * (tile.geometry.axes[axis].size + 1) + sample.cell[axis] + 1;
+      const uint32_t cell = sample.cell[axis] + 1;
+      block = block * (tile.geometry.axes[axis].size / 2 + 1) + cell / 2;
+      colour = 2 * colour + cell % 2;
     }
-    cells[part * tile.samples + item] =
-        sample.valid ? cell * tile.groups.value + id.group : kNoCell;
+    cells[part * tile.samples + item] = sample.valid ? block << Rank | colour : kNoCell;
   });
 }
 
@@ -103,13 +105,9 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   using Values = Vector<Wide<T>, Count>;
   for_each_item(tile, tile.samples, [&](int64_t part, uint32_t first, bool active) {
     const int32_t cell = sorted.cell(tile, part, first);
-    if (!active || cell == kNoCell) return;
+    if (!active || cell == kNoCell || (cell & ((1 << Rank) - 1)) != colour) return;
     if (first > 0 && sorted.cell(tile, part, first - 1) == cell) return;
     const Sample<Rank, Wide<T>> head(tile, part, sorted.id(tile, part, first));
-    JAX_DCN_UNROLL
-    for (int axis = 0; axis < Rank; ++axis) {
-      if ((head.cell[axis] & 1) != is_high<Rank>(colour, axis)) return;
-    }
     for_each_vector<Count>(tile, [&](uint32_t channel) {
       CellSum<T, Rank, Count> sum;
       for (uint32_t i = first; sorted.cell(tile, part, i) == cell;) {

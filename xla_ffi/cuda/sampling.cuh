@@ -5,8 +5,12 @@
 
 namespace jax_dcn::cuda {
 
+// Sets each kernel's register budget. Left to itself, the compiler spills to gain occupancy.
+template <class T, int Rank>
+constexpr int kResidentBlocks = Rank == 3 || sizeof(T) == 8 ? 2 : 3;
+
 template <class T, int Rank, int Count>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, (kResidentBlocks<T, Rank>))
     columns_kernel(const Tile tile, const T* __restrict__ x, T* __restrict__ columns) {
   for_each_item(tile, tile.samples, [&](int64_t part, uint32_t item, bool active) {
     if (!active) return;
@@ -20,7 +24,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 // `weights` is null, or a depthwise kernel `(parts, taps, channels)`.
 template <class T, int Rank, int Count>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, (kResidentBlocks<T, Rank>))
     sum_kernel(const Tile tile, const T* __restrict__ x, const T* __restrict__ weights,
                T* __restrict__ sums) {
   using Values = Vector<Wide<T>, Count>;
@@ -56,7 +60,7 @@ struct Cotangent {
 };
 
 // Those that are null are not computed. `columns`, for the kernel's gradient, may be the
-// cotangent's own buffer: each thread reads its share before it overwrites it.
+// cotangent's own buffer.
 template <class T>
 struct Gradients {
   Wide<T>* x;
@@ -73,7 +77,7 @@ __device__ __forceinline__ Real team_sum(const Tile& tile, Real value) {
 }
 
 template <class T, int Rank, int Count>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, (kResidentBlocks<T, Rank>))
     backward_kernel(const Tile tile, const T* __restrict__ x, const Cotangent<T> cotangent,
                     const Gradients<T> gradients) {
   using Real = Wide<T>;
@@ -82,11 +86,25 @@ __global__ void __launch_bounds__(kBlockThreads)
     const SampleId id = SampleId::of(tile, item);
     const Sample<Rank, Real> sample(tile, part, id);
     const T* incoming_line = cotangent.of(tile, part, id);
+    if (active && gradients.x) {
+      // A loop of its own, in which neighbouring lanes add to neighbouring addresses.
+      constexpr int kCount = kAtomicCount<Real, Count>;
+      for_each_vector<kCount>(tile, [&](uint32_t channel) {
+        const auto incoming = Vector<Real, kCount>::load(incoming_line + channel);
+        JAX_DCN_UNROLL
+        for (int corner = 0; corner < 1 << Rank; ++corner) {
+          if (!sample.has(corner)) continue;
+          const int64_t at = sample.origin + tile.corner_step[corner] + channel;
+          incoming.add_atomically(gradients.x + at, sample.weight(corner));
+        }
+      });
+    }
+    __syncwarp();  // The columns may overwrite what another lane has just read.
+
     Real dots[1 << Rank] = {};
-    for_each_vector<Count>(tile, [&](uint32_t channel) {
-      if (!active) return;
-      const auto incoming = Vector<Real, Count>::load(incoming_line + channel);
-      if (reads_x) {
+    if (active && reads_x) {
+      for_each_vector<Count>(tile, [&](uint32_t channel) {
+        const auto incoming = Vector<Real, Count>::load(incoming_line + channel);
         const Corners<T, Rank, Count> corners(tile, sample, x, channel);
         JAX_DCN_UNROLL
         for (int corner = 0; corner < 1 << Rank; ++corner) {
@@ -96,15 +114,8 @@ __global__ void __launch_bounds__(kBlockThreads)
           const int64_t at = (part * tile.samples + item) * tile.width + channel;
           corners.blend(sample).store(gradients.columns + at);
         }
-      }
-      if (!gradients.x) return;
-      JAX_DCN_UNROLL
-      for (int corner = 0; corner < 1 << Rank; ++corner) {
-        if (!sample.has(corner)) continue;
-        const int64_t at = sample.origin + tile.corner_step[corner] + channel;
-        incoming.add_atomically(gradients.x + at, sample.weight(corner));
-      }
-    });
+      });
+    }
 
     // Inactive teams take part in the shuffles too, which name the whole warp.
     const bool writes = active && team_lane(tile) == 0;

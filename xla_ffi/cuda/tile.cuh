@@ -46,12 +46,18 @@ struct Field {
   void* data;
   Type type;
 
-  template <class Real>
-  __device__ __forceinline__ Real get(int64_t i) const {
-    if (type == Type::kFloat) return static_cast<const float*>(data)[i];
-    if (type == Type::kBfloat) return static_cast<float>(static_cast<__nv_bfloat16*>(data)[i]);
-    if (type == Type::kHalf) return static_cast<float>(static_cast<const __half*>(data)[i]);
-    return static_cast<Real>(static_cast<const double*>(data)[i]);
+  // One branch for all `Count` values, so that their loads are in flight together.
+  template <int Count, class Real>
+  __device__ __forceinline__ void get(int64_t first, Real* values) const {
+    const auto read = [&](const auto* from) {
+      using Read = Wide<std::decay_t<decltype(*from)>>;
+      JAX_DCN_UNROLL
+      for (int i = 0; i < Count; ++i) values[i] = static_cast<Read>(from[first + i]);
+    };
+    if (type == Type::kFloat) return read(static_cast<const float*>(data));
+    if (type == Type::kBfloat) return read(static_cast<const __nv_bfloat16*>(data));
+    if (type == Type::kHalf) return read(static_cast<const __half*>(data));
+    read(static_cast<const double*>(data));
   }
 
   template <class Real>
@@ -110,17 +116,19 @@ struct Sample {
     const int32_t last_start = tile.images * tile.geometry.positions - tile.rows;
     uint32_t position = min(max(tile.start[part], 0), last_start) + id.row, tap = id.tap;
     const int64_t index = id.in_mask(tile, part);
-    mask = tile.mask.data ? tile.mask.get<Real>(index) : Real(1);
+    mask = 1;
+    if (tile.mask.data) tile.mask.get<1>(index, &mask);
     valid = (1u << kCorners) - 1;
+    int32_t bases[Rank];
     JAX_DCN_UNROLL
     for (int axis = Rank - 1; axis >= 0; --axis) {
-      const int32_t base =
+      bases[axis] =
           tile.geometry.axes[axis].base(tile.out[axis].pop(position), tile.taps[axis].pop(tap));
-      if (tile.offsets.type == Field::Type::kDouble) {
-        place(tile.geometry, axis, base, tile.offsets.get<double>(index * Rank + axis));
-      } else {
-        place(tile.geometry, axis, base, tile.offsets.get<Real>(index * Rank + axis));
-      }
+    }
+    if (tile.offsets.type == Field::Type::kDouble) {
+      place<double>(tile, index, bases);
+    } else {
+      place<Real>(tile, index, bases);
     }
     image = position;
     int64_t pixel = part * tile.images + image;
@@ -139,8 +147,17 @@ struct Sample {
 
  private:
   template <class Offset>
-  __device__ __forceinline__ void place(const Geometry& geometry, int axis, int32_t base,
-                                        Offset offset) {
+  __device__ __forceinline__ void place(const Tile& tile, int64_t index, const int32_t* bases) {
+    Offset offsets[Rank];
+    tile.offsets.get<Rank>(index * Rank, offsets);
+    JAX_DCN_UNROLL
+    for (int axis = 0; axis < Rank; ++axis)
+      place_on(tile.geometry, axis, bases[axis], offsets[axis]);
+  }
+
+  template <class Offset>
+  __device__ __forceinline__ void place_on(const Geometry& geometry, int axis, int32_t base,
+                                           Offset offset) {
     const int32_t size = geometry.axes[axis].size;
     const auto at = locate(offset, base, size, geometry.open_border);
     uint32_t high_corners = 0;

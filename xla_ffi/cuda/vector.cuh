@@ -5,27 +5,34 @@
 
 namespace jax_dcn::cuda {
 
-// `Count` is 1, or fills whole 16-byte words; the launcher checks the alignment for those.
+// `Count` is 1, or fills whole words of 8 or 16 bytes; the launcher checks the alignment for those.
 template <class T, int Count>
 struct Stored {
-  static constexpr int kWords = sizeof(T) * Count / kVectorBytes;
-  using Word = std::conditional_t<Count == 1, T, uint4>;
-  Word words[Count == 1 ? 1 : kWords];
+  static constexpr int kBytes = sizeof(T) * Count;
+  using Word = std::conditional_t<Count == 1, T, std::conditional_t<kBytes == 8, uint2, uint4>>;
+  static constexpr int kWords = kBytes / sizeof(Word);
+  Word words[kWords];
 
   __device__ __forceinline__ static Stored load(const T* from) {
     Stored stored;
     JAX_DCN_UNROLL
-    for (int i = 0; i < (Count == 1 ? 1 : kWords); ++i) {
-      stored.words[i] = reinterpret_cast<const Word*>(from)[i];
-    }
+    for (int i = 0; i < kWords; ++i) stored.words[i] = reinterpret_cast<const Word*>(from)[i];
     return stored;
   }
 
   __device__ __forceinline__ void store(T* to) const {
     JAX_DCN_UNROLL
-    for (int i = 0; i < (Count == 1 ? 1 : kWords); ++i) reinterpret_cast<Word*>(to)[i] = words[i];
+    for (int i = 0; i < kWords; ++i) reinterpret_cast<Word*>(to)[i] = words[i];
   }
 };
+
+// The channels that one atomic instruction adds: only Hopper and later have a vector form.
+template <class Real, int Count>
+constexpr int kAtomicCount =
+#if __CUDA_ARCH__ >= 900
+    std::is_same_v<Real, float>&& Count % 4 == 0 ? 4 :
+#endif
+                                                 1;
 
 template <class Real, int Count>
 struct Vector {
@@ -74,20 +81,14 @@ struct Vector {
   }
 
   __device__ __forceinline__ void add_atomically(Real* to, Real scale) const {
+    static_assert(Count == kAtomicCount<Real, Count>);
 #if __CUDA_ARCH__ >= 900
-    if constexpr (std::is_same_v<Real, float> && Count % 4 == 0) {
-      JAX_DCN_UNROLL
-      for (int i = 0; i < Count; i += 4) {
-        atomicAdd(reinterpret_cast<float4*>(to + i),
-                  float4{scale * values[i], scale * values[i + 1], scale * values[i + 2],
-                         scale * values[i + 3]});
-      }
-    } else
-#endif
-    {
-      JAX_DCN_UNROLL
-      for (int i = 0; i < Count; ++i) atomicAdd(to + i, scale * values[i]);
+    if constexpr (Count == 4) {
+      atomicAdd(reinterpret_cast<float4*>(to),
+                float4{scale * values[0], scale * values[1], scale * values[2], scale * values[3]});
     }
+#endif
+    if constexpr (Count == 1) atomicAdd(to, scale * values[0]);
   }
 };
 
