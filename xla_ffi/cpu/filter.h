@@ -91,11 +91,11 @@ class ForwardProduct {
     });
   }
 
-  void apply(const T* columns, int64_t stride, int64_t rows, T* result) const {
+  void apply(const T* columns, int64_t stride, int64_t rows, T* result, Lookahead lookahead) const {
     for (int64_t group = 0; group < kernel_.groups; ++group) {
       multiply<T>({columns + group * kernel_.depth, stride, 1}, &packed_[group * group_size_], rows,
                   kernel_.depth, kernel_.width, result + group * kernel_.width, kernel_.features,
-                  false);
+                  false, &lookahead);
     }
   }
 

@@ -124,10 +124,23 @@ class Forward : Pass<T, Rank> {
       }
     };
     this->for_each_run(worker, planes_, images, rows, sample, [](Range, int64_t) {});
-    if (product_) {
-      product_->apply(columns, stride, rows.count,
-                      problem_.result + rows.first * problem_.features);
-    }
+    if (!product_) return;
+    T* result = problem_.result + rows.first * problem_.features;
+    product_->apply(columns, stride, rows.count, result, after(images, rows));
+  }
+
+  // What this worker's next task will probably read.
+  Lookahead after(Range images, Range rows) const {
+    const int64_t positions = problem_.geometry.positions;
+    const int64_t first = rows.first + workers_.count() * task_rows_;
+    const int64_t count = std::min(task_rows_, images.end() * positions - first);
+    const int64_t samples = problem_.groups * problem_.geometry.taps;
+    Lookahead lookahead;
+    if (count <= 0) return lookahead;
+    planes_.foresee({first - images.first * positions, count}, lookahead);
+    if (problem_.mask) lookahead.add(problem_.mask + first * samples, count * samples);
+    lookahead.add(problem_.offsets + first * samples * Rank, count * samples * Rank);
+    return lookahead;
   }
 
   Planes<T> planes_;

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cpu/buffer.h"
+#include "cpu/lookahead.h"
 #include "cpu/problem.h"
 #include "cpu/simd.h"
 
@@ -38,6 +39,17 @@ class Planes {
 
   // The planes of all images for one group.
   T* group(int64_t index) const { return &cells_[index * capacity_ * layout_.cells * width_]; }
+
+  // Adds the cells that sampling `rows`, counted from the first image, is likely the first to read.
+  void foresee(Range rows, Lookahead& lookahead) const {
+    constexpr int64_t kLinesAhead = 6;
+    const double cells_per_row = 1.0 * layout_.cells / problem_.geometry.positions;
+    const int64_t first = rows.first * cells_per_row + kLinesAhead * layout_.steps[0];
+    const int64_t plane = capacity_ * layout_.cells;
+    if (first >= plane) return;
+    const int64_t count = std::min<int64_t>(rows.count * cells_per_row, plane - first);
+    lookahead.add(group(0) + first * width_, count * width_, problem_.groups, plane * width_);
+  }
 
   // Fills the planes from `images` of x, or with zeros if `x` is null.
   void fill(const T* x, Range images, const Workers& workers) const {

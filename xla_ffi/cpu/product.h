@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cpu/buffer.h"
+#include "cpu/lookahead.h"
 #include "cpu/simd.h"
 
 namespace jax_dcn::cpu::JAX_DCN_VARIANT {
@@ -13,6 +14,8 @@ constexpr int kBlockRows = 6;
 constexpr int kBlockVectors = kRegisters == 32 ? 4 : 2;
 // Keeps a panel's share in the second-level cache, and rounding errors small.
 constexpr int64_t kDepthBlock = 384;
+// Vector steps of the product for each line prefetched: a rate that memory can keep up with.
+constexpr int64_t kStepsPerPrefetch = 12;
 
 template <class T>
 constexpr int64_t kPanel = kBlockVectors* kLanes<T>;
@@ -93,7 +96,7 @@ void pack_panel(T* panel, int64_t depth, int64_t columns, const Row& row) {
 
 template <class T>
 void multiply(Strided<T> a, const T* packed, int64_t rows, int64_t depth, int64_t columns, T* c,
-              int64_t c_stride, bool add) {
+              int64_t c_stride, bool add, Lookahead* lookahead = nullptr) {
   const int64_t depth_block = ceil_div(depth, ceil_div(depth, kDepthBlock));
   for (int64_t i = 0; i < depth; i += depth_block) {
     const int64_t steps = std::min(depth_block, depth - i);
@@ -102,6 +105,7 @@ void multiply(Strided<T> a, const T* packed, int64_t rows, int64_t depth, int64_
       const int64_t vectors = ceil_div(count, kLanes<T>);
       const T* b = packed + column * depth + i * vectors * kLanes<T>;
       for (int64_t row = 0; row < rows; row += kBlockRows) {
+        if (lookahead) lookahead->advance(steps * vectors / kStepsPerPrefetch);
         const T* corner = a.data + row * a.row_stride + i * a.depth_stride;
         block_function<T>(rows - row, vectors)({corner, a.row_stride, a.depth_stride}, b, steps,
                                                c + row * c_stride + column, c_stride, count,
