@@ -92,7 +92,7 @@ def real_pair() -> Pairs:
     # The network needs a number everywhere, so holes take their nearest known value.
     nearest = ndimage.distance_transform_edt(~known, return_distances=False, return_indices=True)
     disparity = shrink(disparity[tuple(nearest)][..., None], 4) / 4
-    valid = (shrink(known[..., None], 4) == 1) & (source_columns(disparity) >= 0)
+    valid = (shrink(known[..., None], 4) > 0) & (source_columns(disparity) >= 0)
     right, left = (shrink(view, 4) / 255 - 0.5 for view in (right, left))
     return stack([Pairs(right, disparity, left, valid)])
 
