@@ -42,7 +42,7 @@ _COMPILED: dict[str | None, Backend] = {"cpu": CpuKernels(), "cuda": Tiled(CudaS
 
 
 def _portable(platform: str | None) -> Backend:
-    return Tiled(CpuGatherSampler if platform == "cpu" else GatherSampler)
+    return Tiled(CpuGatherSampler, widen=True) if platform == "cpu" else Tiled(GatherSampler)
 
 
 def _compiled_or_warn(platform: str | None) -> Backend:

@@ -153,8 +153,15 @@ class _Filter:
 @dataclasses.dataclass(frozen=True)
 class Tiled:
     sampler: type[Sampler]
+    # Converts half precision once, up front. XLA's CPU compiler would otherwise convert whole
+    # bfloat16 arrays for every tile, and so take quadratic time.
+    widen: bool = False
+
+    def _widened(self, array: jax.Array) -> jax.Array:
+        return array.astype(wide_dtype(array.dtype)) if self.widen else array
 
     def forward(self, call: Call, point: Arrays, workspace: int) -> jax.Array:
+        point = jax.tree.map(self._widened, point)
         sampler, x = self.sampler(call, point, workspace), point["x"]
         filter_ = (
             _Filter(call, point["kernel"], sampler.column_dtype) if "kernel" in point else None
@@ -175,6 +182,7 @@ class Tiled:
     def backward(
         self, call: Call, point: Arrays, workspace: int, cotangent: jax.Array, wanted: Sequence[str]
     ) -> Arrays:
+        point, cotangent = jax.tree.map(self._widened, (point, cotangent))
         sampler = self.sampler(call, point, workspace)
         filter_ = (
             _Filter(call, point["kernel"], sampler.column_dtype) if "kernel" in point else None

@@ -89,6 +89,14 @@ def test_asking_for_missing_kernels_says_how_to_get_them(modules, platform, cure
         lowered(platform, implementation="ffi")
 
 
+def test_the_cpu_tile_loop_carries_no_bfloat16():
+    """XLA would convert such an array whole for every tile."""
+    text = lowered("cpu", Case(dtype="bfloat16", workspace_bytes=1), implementation="jnp")
+    loops = [line for line in text.splitlines() if "stablehlo.while" in line]
+    assert loops
+    assert not any("bf16" in line for line in loops)
+
+
 def test_precision_is_read_when_the_call_is_traced():
     with jax.default_matmul_precision("highest"):
         traced = jax.jit(CASE.function(implementation="jnp")).trace(CASE.operands())
