@@ -21,6 +21,7 @@ TORCH_PEERS = {"torchvision": peers.torchvision, "deformops": peers.deformops}
 def _torch_peers(dtype: str, device: str) -> dict[str, Contender]:
     installed = [name for name in TORCH_PEERS if importlib.util.find_spec(name)]
     if installed:
+        importlib.import_module("torchvision")  # Here, because threads race to import it.
         importlib.import_module("torch").backends.cuda.matmul.allow_tf32 = False
     return {name: TORCH_PEERS[name](dtype, device) for name in installed}
 

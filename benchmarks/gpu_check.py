@@ -102,7 +102,7 @@ def steps(stage: str, card: Card, rehearse: bool) -> list[Step]:
             Step([python, "-c", SEES_KERNELS]),
         ]
     if stage == "suite":
-        workers = min(8, os.cpu_count() or 1)
+        workers = min(12, os.cpu_count() or 1)
         parallel = [f"-n{workers}"] if importlib.util.find_spec("xdist") else []
         return [Step([*pytest, *parallel, *(f"tests/test_{name}.py" for name in SUITE)], untuned)]
     if stage == "sanitize":

@@ -6,11 +6,13 @@ import functools
 import gc
 import itertools
 import math
+import os
 import re
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,7 @@ class Figures:
 
 
 Table = dict[str, dict[str, Figures]]  # By workload, then by contender.
+Prepared = Mapping[str, Callable[[], Runner | None]]  # By contender.
 
 
 def best_milliseconds(function: Callable[[], Any], seconds: float) -> float:
@@ -68,6 +71,11 @@ def check_agreement(
             raise ValueError(f"{label} disagrees on {name}: the relative error is {error:.1e}")
 
 
+def _prepare(shape: Workload, contenders: Mapping[str, Contender]) -> Prepared:
+    inputs = shape.inputs()
+    return {name: functools.partial(make, shape, inputs) for name, make in contenders.items()}
+
+
 def _time(runner: Runner, function: Callable[[], Any], seconds: float, calls: int) -> float:
     def several() -> None:
         for _ in range(calls - 1):
@@ -89,13 +97,21 @@ class Method:
 
     def measure(self, workloads: Iterable[Workload], contenders: Mapping[str, Contender]) -> Table:
         """The first contender is the one that the others must agree with."""
-        return {shape.name: self._side_by_side(shape, contenders) for shape in workloads}
+        if not self.on_device:
+            return {s.name: self._side_by_side(s, _prepare(s, contenders)) for s in workloads}
+        # Compiling takes most of a GPU's run, so it is done on all cores, before any timing.
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            started = {
+                shape: {n: pool.submit(p).result for n, p in _prepare(shape, contenders).items()}
+                for shape in workloads
+            }
+        return {shape.name: self._side_by_side(shape, made) for shape, made in started.items()}
 
-    def _checked(self, shape: Workload, contenders: Mapping[str, Contender]) -> dict[str, Runner]:
-        inputs, runners, reference = shape.inputs(), {}, None
-        for name, contender in contenders.items():
+    def _checked(self, shape: Workload, prepared: Prepared) -> dict[str, Runner]:
+        runners, reference = {}, None
+        for name, prepare in prepared.items():
             try:
-                if (runner := contender(shape, inputs)) is None:
+                if (runner := prepare()) is None:
                     continue
                 found = runner.step()
                 if runner.results:
@@ -110,11 +126,9 @@ class Method:
                 print(f"{name} is left out of {shape.name}: {str(error).strip()[:200]}\n")
         return runners
 
-    def _side_by_side(
-        self, shape: Workload, contenders: Mapping[str, Contender]
-    ) -> dict[str, Figures]:
+    def _side_by_side(self, shape: Workload, prepared: Prepared) -> dict[str, Figures]:
         print(f"Measuring {shape.name}", file=sys.stderr, flush=True)
-        runners = self._checked(shape, contenders)
+        runners = self._checked(shape, prepared)
         figures = {name: Figures() for name in runners}
         # In rounds, so that a slow spell of the machine does not fall on one contender.
         for _, (name, runner) in itertools.product(range(ROUNDS), runners.items()):
