@@ -59,7 +59,7 @@ def with_peak_memory(function: Callable[[], Any]) -> tuple[Any, float]:
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
-    return function(), status("VmHWM") - before
+    return function(), max(0.0, status("VmHWM") - before)
 
 
 def check_agreement(
