@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import ndimage
 
 import jax_dcn
 from jax_dcn import compat
@@ -368,6 +369,58 @@ class Boxes(Case):
     def _expected(self, operands, cotangent):
         gradients = region_oracle.roi_gradients(cotangent, **operands, **self._pooling())
         return {"result": region_oracle.roi_align(**operands, **self._pooling()), **gradients}
+
+
+@dataclasses.dataclass(frozen=True)
+class Pyramid(Boxes):
+    """`roi_align` on `x` and on every second pixel of it. The boxes take the two maps in turns."""
+
+    def _levels(self):
+        return np.arange(self.batch * self.count).reshape(self.batch, self.count) % 2
+
+    def apply(self, operands, **options):
+        maps = [operands["x"], operands["x"][:, ::2, ::2]]
+        options |= {"levels": self._levels(), "spatial_scale": (1, 0.5)}
+        return super().apply(operands | {"x": maps}, **options)
+
+    def _expected(self, operands, cotangent):
+        is_coarse = self._levels()[..., None, None, None]
+        halved = {"x": operands["x"][:, ::2, ::2], "boxes": operands["boxes"] / 2}
+        found = super()._expected(operands, cotangent * (1 - is_coarse))
+        coarse = super()._expected(operands | halved, cotangent * is_coarse)
+        found["result"] = np.where(is_coarse, coarse["result"], found["result"])
+        found["x"][:, ::2, ::2] += coarse["x"]
+        found["boxes"] += coarse["boxes"] / 2
+        found["offsets"] += coarse["offsets"]
+        return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Spline(Points):
+    """`map_coordinates` at order 3, of one image with one channel. SciPy is its oracle."""
+
+    batch: int = 1
+    channels: int = 1
+
+    def apply(self, operands):
+        at = jnp.moveaxis(operands["offsets"], -1, 0)
+        return compat.map_coordinates(operands["x"][0, ..., 0], at, 3, "mirror")[..., None]
+
+    def _expected(self, operands, cotangent):
+        x, points = (operands[name].astype(float) for name in ("x", "offsets"))
+
+        def sample(x, points):
+            at = np.moveaxis(points, -1, 0)
+            return ndimage.map_coordinates(x.reshape(self.space), at, mode="mirror")[..., None]
+
+        pixels = [np.vdot(sample(unit, points), cotangent) for unit in np.eye(x.size)]
+        steps = 1e-5 * np.eye(len(self.space))
+        slopes = [(sample(x, points + step) - sample(x, points - step)) / 2e-5 for step in steps]
+        return {
+            "result": sample(x, points),
+            "x": np.reshape(pixels, x.shape),
+            "offsets": np.concatenate(slopes, -1) * cotangent,
+        }
 
 
 def thorough(*values):

@@ -13,7 +13,7 @@ from flax import nnx, traverse_util
 
 import jax_dcn.linen
 import jax_dcn.nnx
-from tests.cases import assert_close, assert_trees_close
+from tests.cases import OUR_CALLS, assert_close, assert_trees_close
 from tests.data.record_release import CASES, LAYERS, along_itself, call_arguments
 
 RELEASES = Path(__file__).parent / "data" / "releases"
@@ -104,8 +104,8 @@ def test_a_stored_program_gives_the_result_and_the_gradients(implementation, rel
         assert_trees_close(found, case.expected(*arguments))
 
 
-@EACH_RELEASE
-def test_the_stored_programs_use_all_six_calls(release):
-    paths = (f"{release}/{path.stem}" for path in (RELEASES / release).glob("*.export"))
+def test_the_stored_programs_use_every_call():
+    paths = (f"{path.parent.name}/{path.stem}" for path in RELEASES.glob("*/*.export"))
     text = "".join(stored_program(path).mlir_module() for path in paths)
-    assert len(set(re.findall(r"@jax_dcn_\w+_v1", text))) == 6
+    stored = set(re.findall(r"@(jax_dcn_\w+_v\d+)", text))
+    assert stored == {check.is_custom_call() for check in OUR_CALLS}

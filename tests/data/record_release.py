@@ -17,7 +17,7 @@ from flax import traverse_util
 from jax import export
 
 from tests import native
-from tests.cases import Attention, Boxes, Case, Points, Transposed, Warp
+from tests.cases import Attention, Boxes, Case, Points, Pyramid, Splat, Spline, Transposed, Warp
 
 MODULES = ("jax_dcn", "jax_dcn.compat", "jax_dcn.plot", "jax_dcn.nnx", "jax_dcn.linen")
 LAYERS = {
@@ -32,6 +32,12 @@ LAYERS = {
     "DCNv3 strided": {"offset_groups": 2, "strides": 2, "border": "wrap"},
     "DeformAttention bare": {"num_heads": 2, "points_per_level": (1, 2), "use_projections": False},
     "DeformRoIPool adaptive": {"output_size": (2, 2), "hidden_features": 3, "sampling_ratio": None},
+    "DeformAttention narrow": {
+        "num_heads": 2,
+        "points_per_level": (2, 1),
+        "value_features": 2,
+        "reference_order": "xy",
+    },
 }
 _CONV = Case(dtype="float32", feature_groups=2, workspace_bytes=3000, border="open")
 CASES = {
@@ -49,6 +55,9 @@ CASES = {
     "boxes": Boxes(),
     "adaptive": Boxes(ratio=None),
     "indexed": Boxes(indexed=True),
+    "pyramid": Pyramid(dtype="float32"),
+    "spline": Spline(dtype="float32"),
+    "splat": Splat("warp", dtype="float32"),
 }
 
 
