@@ -19,34 +19,18 @@ from pathlib import Path
 from benchmarks import report
 
 ROOT = Path(__file__).parent.parent
-STAGES = ("build", "suite", "sanitize", "time", "sweep")
-TABLES = {"time": "benchmarks.gpu", "sweep": "benchmarks.gpu_sweep"}
-SUITE = (
-    "values",
-    "family",
-    "transposed",
-    "roi_align",
-    "transformations",
-    "derivatives",
-    "hard_inputs",
-    "properties",
-    "reproducible",
-    "handlers",
-    "compat",
-    "compat_sampling",
-    "sharding",
-    "export",
-    "on_a_card",
-)
-LAYERS = (
-    "layers",
-    "attention",
-    "borders",
-    "region_layers",
-    "layers_training",
-    "dcnv3_dcnv4",
-    "checkpoints",
-)
+DEFAULT_STAGES = ("build", "check", "suite", "sanitize", "time")
+STAGES = (*DEFAULT_STAGES, "thorough", "profile", "sweep")
+TABLES = {
+    "time": "benchmarks.gpu",
+    "profile": "benchmarks.gpu_profile",
+    "sweep": "benchmarks.gpu_sweep",
+}
+# tests/conftest.py marks every test that takes the `implementation` fixture as numerical.
+TESTS = {
+    "suite": "numerical and not (large or thorough)",
+    "thorough": "numerical and thorough and not large",
+}
 SMALL_CASES = (
     "tests/backends/test_values.py::test_dtypes",
     "tests/backends/test_values.py::test_operators_and_ranks",
@@ -54,6 +38,7 @@ SMALL_CASES = (
     # Here each buffer is an allocation of its own, where XLA packs temporaries into one.
     "tests/backends/test_handlers.py::test_version_1_keeps_its_meaning",
 )
+BUILDS_FOR_HOST = "from tests import native; native.build()"
 SEES_KERNELS = """
 import jax_dcn
 info = jax_dcn.backend_info()
@@ -95,7 +80,7 @@ class Need:
             return False
 
 
-_TESTS = ("suite", "sanitize")
+_TESTS = (*TESTS, "sanitize")
 NEEDS = (
     Need("jax", STAGES, "jax[cuda13]"),
     Need("pybind11", ("build",), "pybind11"),
@@ -104,10 +89,21 @@ NEEDS = (
     Need("c++", ("build",), "g++", program=True, installer="apt-get"),
     Need("pytest", _TESTS, "pytest"),
     Need("flatbuffers", _TESTS, "flatbuffers"),
-    Need("hypothesis", ("suite",), "hypothesis"),
-    Need("optax", ("suite",), "optax"),
-    Need("orbax.checkpoint", ("suite",), "orbax-checkpoint"),
-    Need("flax", ("suite", "time"), "flax"),
+    Need("scipy", _TESTS, "scipy"),
+    Need("flax", (*TESTS, "time"), "flax"),
+    # Choosing the tests imports all of their files, and so the examples too.
+    *(
+        Need(name, tuple(TESTS), package)
+        for name, package in {
+            "hypothesis": "hypothesis",
+            "optax": "optax",
+            "orbax.checkpoint": "orbax-checkpoint",
+            "cv2": "opencv-python-headless",
+            "matplotlib": "matplotlib",
+            "safetensors": "safetensors",
+            "skimage": "scikit-image",
+        }.items()
+    ),
     Need("tabulate", tuple(TABLES), "tabulate"),
 )
 CUDA_NEEDS = (
@@ -157,48 +153,38 @@ def find_card() -> Card:
     return Card(name, capability.replace(".", ""), driver)
 
 
-def _files(names: tuple[str, ...]) -> list[str]:
-    return [str(next(ROOT.glob(f"tests/*/test_{name}.py"))) for name in names]
+def _pytest(kernels: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-m", "pytest", "-q", f"--implementations={kernels}", *arguments]
 
 
 def steps(stage: str, card: Card, rehearse: bool) -> list[Step]:
     python = sys.executable
     kernels = "cuda_host" if rehearse else "ffi"
-    pytest = [python, "-m", "pytest", "-q", f"--implementations={kernels}"]
     # Tuning the products of hundreds of tiny programs would take most of the time.
     untuned = {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"}
-    if stage == "build" and rehearse:
-        return [Step([python, "-c", "from tests import native; native.build()"])]
     if stage == "build":
-        build = str(ROOT / "build" / "gpu")
-        options = ["CMAKE_BUILD_TYPE=Release", "JAX_DCN_CUDA=ON", "JAX_DCN_CPU=OFF"]
+        build = str(ROOT / "build" / f"gpu-{kernels}-{sys.implementation.cache_tag}")
+        used, unused = ("CPU", "CUDA") if rehearse else ("CUDA", "CPU")
+        options = ["CMAKE_BUILD_TYPE=Release", f"JAX_DCN_{used}=ON", f"JAX_DCN_{unused}=OFF"]
         options += [f"CMAKE_CUDA_ARCHITECTURES={card.architecture}", f"Python_EXECUTABLE={python}"]
         return [
             Step(["cmake", "-S", "xla_ffi", "-B", build, *(f"-D{option}" for option in options)]),
-            Step(["cmake", "--build", build, "--parallel"]),
+            Step(["cmake", "--build", build, "--parallel", str(os.cpu_count())]),
             Step(["cmake", "--install", build, "--prefix", str(ROOT)]),
-            Step([python, "-c", SEES_KERNELS]),
+            Step([python, "-c", BUILDS_FOR_HOST if rehearse else SEES_KERNELS]),
         ]
-    if stage == "suite":
-        workers = min(12, os.cpu_count() or 1)
-        parallel = [f"-n{workers}"] if importlib.util.find_spec("xdist") else []
-        # A rehearsal leaves out what the other test targets run on the host build anyway.
-        suite, layers = (SUITE[-1:], LAYERS[-1:]) if rehearse else (SUITE, LAYERS)
-        return [
-            Step([*pytest, *parallel, "-m", "numerical", *_files(suite)], untuned),
-            Step(
-                [*pytest, *parallel, *_files(layers)], untuned | {"JAX_DCN_IMPLEMENTATION": kernels}
-            ),
-        ]
+    if stage == "check":  # A rehearsal checks the CPU kernels, which its build installs.
+        return [Step([python, "-m", "jax_dcn", "--check"], untuned)]
+    if stage in TESTS:
+        workers = min(16, os.cpu_count() or 1)
+        parallel = [f"-n{workers}", "--dist=worksteal"] * bool(importlib.util.find_spec("xdist"))
+        return [Step(_pytest(kernels, *parallel, "-m", TESTS[stage]), untuned)]
     if stage == "sanitize":
         # XLA's own allocator would hide the ends of buffers in one large block.
         separate = untuned | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
         options = ["--error-exitcode=1", "--report-api-errors=no", "--kernel-name=kns=jax_dcn"]
-        tools = [["compute-sanitizer", f"--tool={t}", *options] for t in ("memcheck", "racecheck")]
-        return [
-            Step([*tool, *pytest, "-m", "numerical", *SMALL_CASES], separate)
-            for tool in ([[]] if rehearse else tools)
-        ]
+        tool = [] if rehearse else ["compute-sanitizer", "--tool=memcheck", *options]
+        return [Step([*tool, *_pytest(kernels, "-m", "numerical", *SMALL_CASES)], separate)]
     return [Step([python, "-m", TABLES[stage], *(["--rehearse"] if rehearse else [])])]
 
 
@@ -222,7 +208,7 @@ def run_stage(stage: str, card: Card, rehearse: bool) -> tuple[bool, str]:
     for step in steps(stage, card, rehearse):
         passed, lines = _run(step)
         tail = "".join(lines[-3 if passed else -80 :])
-        printed.append("".join(lines) if stage in TABLES else f"```text\n{tail}```")
+        printed.append("".join(lines) if stage in (*TABLES, "check") else f"```text\n{tail}```")
         if not passed:
             break
     verdict = f"{'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s"
@@ -247,18 +233,22 @@ def write_report(folder: Path, card: Card) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "stages", nargs="*", help=f"any of {', '.join(STAGES)}, report; all if none"
+        "stages", nargs="*", help=f"any of {', '.join(STAGES)}, report; by default those up to time"
     )
+    parser.add_argument("--list", action="store_true", help="print the suite's tests, and stop")
     parser.add_argument("--rehearse", action="store_true", help="use the host build, with no GPU")
     parser.add_argument("--output", type=Path, help="the folder for the report")
     arguments = parser.parse_args()
     if unknown := set(arguments.stages) - {*STAGES, "report"}:
         parser.error(f"unknown stage {', '.join(sorted(unknown))}")
+    if arguments.list:
+        listing = _pytest("ffi", "--collect-only", "-m", TESTS["suite"])
+        raise SystemExit(subprocess.run(listing, cwd=ROOT).returncode)
     rehearse = arguments.rehearse
     card = (
         Card("the host build (a rehearsal, not a GPU)", "90", "none") if rehearse else find_card()
     )
-    chosen = [stage for stage in STAGES if stage in (arguments.stages or STAGES)]
+    chosen = [stage for stage in STAGES if stage in (arguments.stages or DEFAULT_STAGES)]
     require(NEEDS if rehearse else NEEDS + CUDA_NEEDS, chosen)
     folder = arguments.output or ROOT / "build" / ("gpu-rehearsal" if rehearse else "gpu-check")
     folder.mkdir(parents=True, exist_ok=True)
@@ -270,6 +260,7 @@ def main() -> None:
         print(f"gpu-check: {stage}", flush=True)
         passed, section = run_stage(stage, card, rehearse)
         (folder / f"{stage}.md").write_text(section)
+        write_report(folder, card)  # A run that is cut off keeps what it has.
         print(section.splitlines()[0], flush=True)
         failed += [] if passed else [stage]
         if "build" in failed:

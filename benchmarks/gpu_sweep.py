@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from benchmarks import gpu, report, workloads
@@ -46,33 +46,29 @@ def winners(table: Table) -> str:
     return f"{best('forward')} {best('train')}"
 
 
-def sweep(bench: gpu.Bench, limit_teams: Callable[[int], None]) -> None:
-    def show(title: str, shapes: Sequence[Workload], settings: dict[str, Contender]) -> None:
-        default = _with_teams(bench.ours(), limit_teams, DEFAULT_TEAMS)
-        table = bench.run(shapes, {"default": default} | settings)
-        limit_teams(DEFAULT_TEAMS)
-        figures = report.figures(table, "forward", "train")
-        print(
-            f"### {title}, in {bench.numbers.name}\n\n{figures}\n\n{winners(table)}\n", flush=True
-        )
-
-    tiles = {f"{size} MiB": bench.ours(workspace_bytes=size << 20) for size in WORKSPACES_MIB}
-    teams = {f"{1 << b} lanes": _with_teams(bench.ours(), limit_teams, b) for b in TEAM_BITS}
-    show("Layers by `workspace_bytes`", workloads.LAYERS, tiles)
-    show("Layers by largest team", workloads.LAYERS, teams)
-    stages = workloads.aggregations(gpu.BATCH, 16)
-    show("Aggregations by largest team", stages, teams)
-
-
 def main() -> None:
-    rehearse = gpu.start(__doc__)
-    if rehearse:
-        module = importlib.import_module("tests.native")._load("_cuda_host")
-    else:
-        module = importlib.import_module("jax_dcn._cuda_kernels")
     print("Milliseconds, forward / training. Every setting must agree with the default.\n")
-    for numbers in (gpu.HALF,) if rehearse else (gpu.HALF, gpu.TF32):
-        sweep(gpu.Bench(numbers, rehearse), module.limit_teams)
+    for bench, section in gpu.chosen(__doc__):
+        if bench.rehearse:
+            limit_teams = importlib.import_module("tests.native")._load("_cuda_host").limit_teams
+        else:
+            limit_teams = importlib.import_module("jax_dcn._cuda_kernels").limit_teams
+        ours = section.contenders["CUDA"]
+        sweeps = {
+            "largest team": {
+                f"{1 << b} lanes": _with_teams(ours, limit_teams, b) for b in TEAM_BITS
+            }
+        }
+        if section.shapes == workloads.LAYERS:
+            sweeps["`workspace_bytes`"] = {
+                f"{size} MiB": bench.ours(workspace_bytes=size << 20) for size in WORKSPACES_MIB
+            }
+        for title, settings in sweeps.items():
+            contenders = {"default": _with_teams(ours, limit_teams, DEFAULT_TEAMS)} | settings
+            table = bench.run(dataclasses.replace(section, contenders=contenders))
+            limit_teams(DEFAULT_TEAMS)
+            print(f"### {section.title} by {title}, in {bench.numbers.name}\n")
+            print(f"{report.figures(table, 'forward', 'train')}\n\n{winners(table)}\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -36,6 +36,17 @@ def _channels_last(found: Inputs, inputs: Inputs) -> Inputs:
     return {name: convert(name, array) for name, array in found.items()}
 
 
+def waiter(device: str) -> Callable[[Any], Any]:
+    """PyTorch's counterpart of `jax.block_until_ready`."""
+
+    def wait(value: Any) -> Any:
+        if device == "cuda":
+            importlib.import_module("torch").cuda.synchronize()
+        return value
+
+    return wait
+
+
 def _torch_runner(
     function: Callable[..., Any], inputs: Inputs, dtype: str, device: str, layout: str
 ) -> Runner:
@@ -64,11 +75,6 @@ def _runner_in_layout(
     cotangent = tensors.pop("cotangent")
     operands = [tensor.requires_grad_() for tensor in tensors.values()]
 
-    def finished(value: Any) -> Any:
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return value
-
     def forward() -> Any:
         with torch.no_grad():
             return function(**tensors)
@@ -88,7 +94,8 @@ def _runner_in_layout(
         held = sum(tensor.nbytes for tensor in (*operands, cotangent))
         return torch.cuda.max_memory_allocated() - before + held
 
-    return Runner(forward, train, results, device_bytes if device == "cuda" else None, finished)
+    memory = device_bytes if device == "cuda" else None
+    return Runner(forward, train, results, memory, waiter(device))
 
 
 def _torchvision_like(module: str, layout: str, dtype: str, device: str) -> Contender:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jax_dcn
-from benchmarks import report
+from benchmarks import peers, report
 from benchmarks.contender import Contender, Runner, by_default, jax_runner
 from benchmarks.measure import Method, Table, mean_ratio
 from benchmarks.workloads import Inputs
@@ -30,6 +30,9 @@ class Regions:
     channels: int = 256
     boxes: int = 256  # For each image.
     maps: int = 1
+
+    def shrunk(self) -> "Regions":
+        return dataclasses.replace(self, boxes=2, channels=4)
 
     def inputs(self) -> Inputs:
         random, shape = np.random.default_rng(0), (self.batch, self.boxes)
@@ -126,29 +129,36 @@ def _stand_in(implementation: str) -> Contender:
     return prepare
 
 
-def _torchvision(workload: Regions, inputs: Inputs) -> Runner:
-    import torch
-    from torchvision import ops
+def torchvision(device: str = "cpu") -> Contender:
+    def prepare(workload: Regions, inputs: Inputs) -> Runner:
+        import torch
+        from torchvision import ops
 
-    maps = {name: torch.tensor(array) for name, array in _channels_first(inputs).items()}
-    boxes, cotangent = maps.pop("boxes"), maps.pop("cotangent")
+        maps = {n: torch.tensor(a, device=device) for n, a in _channels_first(inputs).items()}
+        boxes, cotangent = maps.pop("boxes"), maps.pop("cotangent")
 
-    def align(maps: dict[str, Any]) -> Any:
-        if len(maps) == 1:
-            return ops.roi_align(maps["x0"], list(boxes), BINS, 1.0, workload.ratio or -1)
-        return ops.MultiScaleRoIAlign(**_MULTI_SCALE)(maps, list(4 * boxes), _IMAGE_SHAPES)
+        def align(maps: dict[str, Any]) -> Any:
+            if len(maps) == 1:
+                return ops.roi_align(maps["x0"], list(boxes), BINS, 1.0, workload.ratio or -1)
+            return ops.MultiScaleRoIAlign(**_MULTI_SCALE)(maps, list(4 * boxes), _IMAGE_SHAPES)
 
-    def train() -> dict[str, Any]:
-        result = align(leaves := {name: x.detach().requires_grad_() for name, x in maps.items()})
-        gradients = torch.autograd.grad(result, list(leaves.values()), cotangent)
-        return dict(zip(leaves, gradients, strict=True), result=result.detach())
+        def train() -> dict[str, Any]:
+            leaves = {name: x.detach().requires_grad_() for name, x in maps.items()}
+            result = align(leaves)
+            gradients = torch.autograd.grad(result, list(leaves.values()), cotangent)
+            return dict(zip(leaves, gradients, strict=True), result=result.detach())
 
-    return Runner(functools.partial(align, maps), train, _channels_last)
+        def results(found: dict[str, Any]) -> Inputs:
+            return _channels_last({name: tensor.cpu() for name, tensor in found.items()})
+
+        return Runner(functools.partial(align, maps), train, results, wait=peers.waiter(device))
+
+    return prepare
 
 
 def _contenders() -> dict[str, Contender]:
     stand_ins = {f"stand-in, {name}": _stand_in(name) for name in OURS}
-    return {name: ours(name) for name in OURS} | stand_ins | {"torchvision": _torchvision}
+    return {name: ours(name) for name in OURS} | stand_ins | {"torchvision": torchvision()}
 
 
 _MODES = (("Forward", "forward"), ("Training", "train"))

@@ -18,7 +18,8 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def number(value: float) -> str:
     if math.isnan(value):
         return "-"
-    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    decimals = sum(value < limit for limit in (100, 10, 0.5))
+    return f"{value:.{decimals}f}"
 
 
 def figures(table: "Table", *fields: str) -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.metadata
 import platform
 import re
 import time
@@ -11,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jaxlib.version
 import numpy as np
 
 import jax_dcn
@@ -26,6 +26,7 @@ class Call:
 
     function: Callable[..., jax.Array]
     arrays: Sequence[Any]
+    is_reproducible: bool
 
 
 def calls() -> dict[str, Call]:
@@ -39,7 +40,7 @@ def calls() -> dict[str, Call]:
         return ((random.integers(4 * low, 4 * high, shape) + 0.5) / 4).astype(np.float32)
 
     def call(function: Callable[..., jax.Array], *arrays: Any, **options: Any) -> Call:
-        return Call(functools.partial(function, **options), arrays)
+        return Call(functools.partial(function, **options), arrays, "reproducible" in options)
 
     def convolution(dtype: str, **options: Any) -> Call:
         narrow = (array.astype(jnp.dtype(dtype)) for array in (x, kernel))
@@ -81,28 +82,32 @@ def calls() -> dict[str, Call]:
     }
 
 
-def _train(call: Call, **options: Any) -> tuple[list[jax.Array], float, str]:
-    """The result and every gradient, the best time in milliseconds, and the program's text."""
+def _train(call: Call, **options: Any) -> tuple[list[list[jax.Array]], float, str]:
+    """Each run's result and gradients, the best time in milliseconds, and the program's text."""
 
     def step(*arrays: Any) -> list[jax.Array]:
         result, pull = jax.vjp(functools.partial(call.function, **options), *arrays)
         return jax.tree.leaves((result, pull(result)))
 
-    arrays, times = jax.device_put(call.arrays), []
+    arrays, runs, times = jax.device_put(call.arrays), [], []
     lowered = jax.jit(step).lower(*arrays)
     program = lowered.compile()
     for _ in range(_TIMED_CALLS):
         start = time.perf_counter()
-        found = jax.block_until_ready(program(*arrays))
+        runs.append(jax.block_until_ready(program(*arrays)))
         times.append(1e3 * (time.perf_counter() - start))
-    return found, min(times), lowered.as_text()
+    return runs, min(times), lowered.as_text()
+
+
+def _bits(arrays: Sequence[jax.Array]) -> list[bytes]:
+    return [np.asarray(array).tobytes() for array in arrays]
 
 
 def _compare(call: Call) -> tuple[str, str | None]:
     """The figures of a row of the report, and what is wrong, if anything is."""
-    found, kernels_time, program = _train(call, implementation="ffi")
+    (found, *repeats), kernels_time, program = _train(call, implementation="ffi")
     # On a GPU jnp refuses to be reproducible, and need not be.
-    expected, jnp_time, _ = _train(call, implementation="jnp", reproducible=False)
+    (expected, *_), jnp_time, _ = _train(call, implementation="jnp", reproducible=False)
     pairs = [
         [np.asarray(a, np.float64) for a in pair] for pair in zip(found, expected, strict=True)
     ]
@@ -110,6 +115,8 @@ def _compare(call: Call) -> tuple[str, str | None]:
     fault = None
     if not error <= _TOLERANCES[found[0].dtype.name]:  # A NaN fails too.
         fault = "MISMATCH"
+    elif call.is_reproducible and any(_bits(run) != _bits(found) for run in repeats):
+        fault = "ITS RUNS DIFFER"
     elif "@jax_dcn_" not in program or re.search(r"stablehlo\.(gather|scatter)", program):
         fault = "DID NOT RUN ON THE KERNELS"
     return f"{error:.0e} | {kernels_time:.2f} | {jnp_time:.2f}", fault
@@ -118,7 +125,8 @@ def _compare(call: Call) -> tuple[str, str | None]:
 def check(chosen: Mapping[str, Call]) -> bool:
     """Prints a report in Markdown, and returns whether all is well."""
     device, info = jax.devices()[0], jax_dcn.backend_info("auto")
-    versions = [f"{n} {importlib.metadata.version(n)}" for n in ("jax_dcn", "jax", "jaxlib")]
+    packages = {"jax_dcn": jax_dcn, "jax": jax, "jaxlib": jaxlib.version}
+    versions = [f"{name} {package.__version__}" for name, package in packages.items()]
     print(f"Device: {device.device_kind} ({' '.join(device.client.platform_version.split())})")
     print(f"{', '.join(versions)}, Python {platform.python_version()}, {platform.platform()}")
     print(info, end="\n\n")

@@ -66,6 +66,10 @@ function(add_kernel_module name)
                              JAX_DCN_JAXLIB_VERSION="${jaxlib_version}")
 endfunction()
 
+# The tests' host build compiles these too.
+set(cuda_handlers backward.cu forward.cu handlers.cu ordered.cu separable.cu)
+list(TRANSFORM cuda_handlers PREPEND "${PROJECT_SOURCE_DIR}/cuda/")
+
 if(JAX_DCN_CPU)
   add_subdirectory(cpu)
 endif()

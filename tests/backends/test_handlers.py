@@ -197,6 +197,15 @@ def test_atomics_fill_the_sectors_that_they_touch(implementation, dtype, width):
 
 
 @pytest.mark.only("cuda_host")
+def test_loaded_kernels_are_not_queried_again(calls):
+    counts = []
+    for each in calls * 2:
+        call(*each)
+        counts.append(native.install().cuda_host_count_loads())
+    assert min(counts) == max(counts) > 0
+
+
+@pytest.mark.only("cuda_host")
 def test_values_on_the_device_cannot_lead_out_of_bounds(calls):
     (target, point, results), (_, operands, gradients) = calls
     for start in (-5, 2**31 - 1):

@@ -5,7 +5,7 @@ import pytest
 
 from tests.cases import TOLERANCE, Case, assert_close
 
-pytestmark = [pytest.mark.thorough, pytest.mark.only("ffi", "cuda_host")]
+pytestmark = [pytest.mark.slow, pytest.mark.only("ffi", "cuda_host")]
 
 # Several tiles, whose slices are multiples of 256 bytes: XLA then fuses the slices into our calls.
 TILED = Case(

@@ -1,7 +1,6 @@
 # The CUDA kernels and handlers, compiled as C++ against this folder's stand-ins for CUDA's headers.
-set(handlers "${PROJECT_SOURCE_DIR}/cuda/handlers.cu")
-set_source_files_properties("${handlers}" PROPERTIES LANGUAGE CXX)
-add_kernel_module(_cuda_host "${PROJECT_SOURCE_DIR}/cuda/module.cc" "${handlers}" runtime.cc)
+set_source_files_properties(${cuda_handlers} PROPERTIES LANGUAGE CXX)
+add_kernel_module(_cuda_host "${PROJECT_SOURCE_DIR}/cuda/module.cc" ${cuda_handlers} runtime.cc)
 target_include_directories(_cuda_host BEFORE PRIVATE .)
 target_compile_definitions(_cuda_host PRIVATE JAX_DCN_ARCHITECTURES="host")
 # The fibres' jumps would trip a shadow stack.

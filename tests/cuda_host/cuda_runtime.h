@@ -7,7 +7,6 @@
 #include <cstring>
 #include <functional>
 #include <optional>
-#include <set>
 
 #include "xla/ffi/api/ffi.h"
 
@@ -53,8 +52,8 @@ namespace cuda_host {
 double exchange(unsigned mask, double value, int source, int kind);
 void count_atomic(const void* address, size_t bytes);
 cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& kernel);
-// The kernels that the current call has loaded in its initialize stage.
-inline thread_local std::set<void*> loaded;
+void load(const void* kernel);
+bool is_loaded(const void* kernel);
 }  // namespace cuda_host
 
 extern thread_local dim3 threadIdx, blockIdx, gridDim;
@@ -109,16 +108,15 @@ inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int
   return cudaSuccess;
 }
 
-template <class Kernel>
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel* kernel) {
-  cuda_host::loaded.insert(reinterpret_cast<void*>(kernel));
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void* kernel) {
+  cuda_host::load(kernel);
   return cudaSuccess;
 }
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
-  if (!cuda_host::loaded.count(reinterpret_cast<void*>(kernel))) {
+  if (!cuda_host::is_loaded(reinterpret_cast<const void*>(kernel))) {
     return "a kernel was launched that the initialize stage had not loaded";
   }
   return cuda_host::launch(*config, [&] { kernel(arguments...); });

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <numeric>
 #include <random>
 #include <set>
@@ -23,6 +24,8 @@ constexpr uintptr_t kSectorBytes = 32;
 std::atomic<unsigned> order_seed{0};
 std::atomic<bool> counting{false};
 std::atomic<uint64_t> atomic_bytes{0}, atomic_sector_bytes{0};
+std::mutex loading;
+std::multiset<const void*> loaded;  // A kernel stands here once for each query.
 
 // Much cheaper than swapcontext, which makes a system call. The sanitizers must not see the jump.
 using Context = void* [5];
@@ -120,6 +123,16 @@ double exchange(unsigned mask, double value, int source, int kind) {
   return lane.received;
 }
 
+void load(const void* kernel) {
+  std::lock_guard lock(loading);
+  loaded.insert(kernel);
+}
+
+bool is_loaded(const void* kernel) {
+  std::lock_guard lock(loading);
+  return loaded.count(kernel);
+}
+
 void count_atomic(const void* address, size_t bytes) {
   if (!counting) return;
   atomic_bytes += bytes;
@@ -158,7 +171,6 @@ template <int Slot>
 XLA_FFI_Error* both_stages(XLA_FFI_CallFrame* frame) {
   XLA_FFI_CallFrame early = *frame;
   early.stage = XLA_FFI_ExecutionStage_INITIALIZE;
-  loaded.clear();
   if (XLA_FFI_Error* error = stages[Slot][0](&early)) return error;
   return stages[Slot][1](frame);
 }
@@ -173,6 +185,11 @@ extern "C" __attribute__((visibility("default"))) XLA_FFI_Handler* cuda_host_bot
                                                    both_stages<6>, both_stages<7>};
   stages[slot][0] = initialize, stages[slot][1] = execute;
   return kHandlers[slot];
+}
+
+extern "C" __attribute__((visibility("default"))) int cuda_host_count_loads() {
+  std::lock_guard lock(cuda_host::loading);
+  return cuda_host::loaded.size();
 }
 
 // Seed 0 runs blocks and threads in order; any other shuffles them.

@@ -19,9 +19,9 @@ CALLS = _selfcheck.calls()
 
 @pytest.fixture
 def report(capsys):
-    def run():
+    def run(name="warp"):
         jax.clear_caches()
-        return _selfcheck.check({"warp": CALLS["warp"]}), capsys.readouterr().out
+        return _selfcheck.check({name: CALLS[name]}), capsys.readouterr().out
 
     yield run
     jax.clear_caches()
@@ -57,6 +57,20 @@ def test_a_wrong_gradient_fails(report, monkeypatch, factor):
     passed, text = report()
     assert not passed
     assert "MISMATCH" in text
+
+
+def test_reproducible_runs_that_differ_in_their_last_bits_fail(report, monkeypatch):
+    train = _selfcheck._train
+
+    def unsteady(call, **options):
+        runs, *rest = train(call, **options)
+        runs[1][1] = np.nextafter(runs[1][1], np.inf)
+        return runs, *rest
+
+    monkeypatch.setattr(_selfcheck, "_train", unsteady)
+    passed, text = report("deform_conv, reproducible")
+    assert not passed
+    assert "ITS RUNS DIFFER" in text
 
 
 def test_a_gradient_that_falls_back_to_jnp_fails(report, monkeypatch):

@@ -8,7 +8,7 @@ endif()
 list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
 string(REPLACE "-real" "" architectures "${architectures}")
 
-add_kernel_module(_cuda_kernels module.cc device.cu handlers.cu)
+add_kernel_module(_cuda_kernels module.cc device.cu ${cuda_handlers})
 target_compile_definitions(_cuda_kernels PRIVATE JAX_DCN_ARCHITECTURES="sm ${architectures}"
                            JAX_DCN_HAS_CARDS)
 target_compile_options(_cuda_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--threads=0>)

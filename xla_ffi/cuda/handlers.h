@@ -6,16 +6,11 @@
 
 #include "xla/ffi/api/c_api.h"
 
-// Each call has a second handler, which loads its kernels (see cuda/queue.cuh).
-#define JAX_DCN_DECLARE(name) XLA_FFI_Handler name, name##_load
-
 extern "C" {
-JAX_DCN_DECLARE(jax_dcn_cuda_sample_v1);
-JAX_DCN_DECLARE(jax_dcn_cuda_backward_v1);
-JAX_DCN_DECLARE(jax_dcn_cuda_cells_v1);
-JAX_DCN_DECLARE(jax_dcn_cuda_gather_v1);
-JAX_DCN_DECLARE(jax_dcn_cuda_pool_v1);
-JAX_DCN_DECLARE(jax_dcn_cuda_cubic_v1);
+XLA_FFI_Handler jax_dcn_cuda_sample_v1, jax_dcn_cuda_backward_v1, jax_dcn_cuda_cells_v1,
+    jax_dcn_cuda_gather_v1, jax_dcn_cuda_pool_v1, jax_dcn_cuda_cubic_v1;
+// The initialize stage of every call.
+XLA_FFI_Handler jax_dcn_cuda_initialize;
 }
 
 namespace jax_dcn::cuda {

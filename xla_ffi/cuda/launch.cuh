@@ -113,14 +113,24 @@ class Launcher {
     });
   }
 
-  template <class... Parameters, class... Arguments>
-  void launch(void (*kernel)(Tile, Parameters...), int64_t items, Arguments... arguments) const {
-    queue_.launch(kernel, items << tile.team_bits, call.parts, tile, arguments...);
+  template <auto Kernel, class... Arguments>
+  void launch(int64_t items, Arguments... arguments) const {
+    queue_.launch<Kernel>(items << tile.team_bits, call.parts, tile, arguments...);
   }
 
  private:
   const Queue& queue_;
   bool aligned_ = true;
 };
+
+template <class TileCall>
+void on_tile(const Queue& queue, ffi::RemainingArgs args, ffi::RemainingRets rets,
+             ffi::Dictionary attributes) {
+  const Buffers call(args, rets, attributes, TileCall::kKnown);
+  Launcher launcher(queue, call);
+  with_dtype(call.dtype("x"), [&](auto tag, Field::Type) {
+    TileCall::template run<typename decltype(tag)::type>(launcher);
+  });
+}
 
 }  // namespace jax_dcn::cuda

@@ -2,7 +2,7 @@
 
 #include "cuda/handlers.h"
 
-#define JAX_DCN_TARGET(name) {#name, name, name##_load}
+#define JAX_DCN_TARGET(name) {#name, name, jax_dcn_cuda_initialize}
 
 PYBIND11_MODULE(JAX_DCN_MODULE, module) {
   jax_dcn::export_handlers(

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <vector>
 
 #include "common/call.h"
 #include "cuda/tile.cuh"
@@ -27,26 +28,32 @@ inline bool is_aligned(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % kVectorBytes == 0;
 }
 
-// CUDA loads a kernel at its first launch, and may then wait for all work on the card. If that work
-// is a collective which waits for this card, the job hangs. So each handler also runs in XLA's
-// initialize stage, before a program's work begins, with a queue that only loads the kernels.
+// Every kernel that some handler may launch. The list is complete once the module is imported.
+inline std::vector<const void*>& all_kernels() {
+  static std::vector<const void*> kernels;
+  return kernels;
+}
+
+template <auto Kernel>
+inline const bool kIsListed =
+    (all_kernels().push_back(reinterpret_cast<const void*>(Kernel)), true);
+
 class Queue {
  public:
-  Queue(cudaStream_t stream, bool only_loads) : stream_(stream), only_loads_(only_loads) {}
+  explicit Queue(cudaStream_t stream) : stream_(stream) {}
 
   template <class T>
   void clear(T* to, int64_t count) const {
-    if (!only_loads_) check(cudaMemsetAsync(to, 0, count * sizeof(T), stream_));
+    check(cudaMemsetAsync(to, 0, count * sizeof(T), stream_));
   }
 
   template <class T>
   void copy(T* to, const T* from, int64_t count) const {
-    if (only_loads_) return;
     check(cudaMemcpyAsync(to, from, count * sizeof(T), cudaMemcpyDeviceToDevice, stream_));
   }
 
   // Calls `function(count, team_bits)`, where 2^team_bits lanes share `width` channels, and each
-  // moves `count` at a time. Loading takes both counts, since buffers may lie elsewhere later.
+  // moves `count` at a time.
   template <class T, class Function>
   void with_teams(int width, bool aligned, int max_team_bits, Function&& function) const {
     constexpr int kFull = kVectorBytes / sizeof(T);
@@ -56,17 +63,12 @@ class Queue {
     if (const int limit = team_bits_limit; limit >= 0) max_team_bits = std::min(limit, kWarpBits);
     int team_bits = 0;
     while (team_bits < max_team_bits && (1 << team_bits) < vectors) ++team_bits;
-    if (full || only_loads_) function(Constant<kFull>{}, team_bits);
-    if (!full || only_loads_) function(Constant<1>{}, team_bits);
+    full ? function(Constant<kFull>{}, team_bits) : function(Constant<1>{}, team_bits);
   }
 
-  template <class... Parameters, class... Arguments>
-  void launch(void (*kernel)(Parameters...), int64_t threads, int64_t parts,
-              const Arguments&... arguments) const {
-    if (only_loads_) {
-      cudaFuncAttributes attributes;
-      return check(cudaFuncGetAttributes(&attributes, kernel));
-    }
+  template <auto Kernel, class... Arguments>
+  void launch(int64_t threads, int64_t parts, const Arguments&... arguments) const {
+    static_cast<void>(kIsListed<Kernel>);
     int device = 0, processors = 0;
     check(cudaGetDevice(&device));
     check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
@@ -76,12 +78,26 @@ class Queue {
                           std::min<int64_t>(parts, kMaxGridHeight));
     config.blockDim = dim3(kBlockThreads);
     config.stream = stream_;
-    check(cudaLaunchKernelEx(&config, kernel, arguments...));
+    check(cudaLaunchKernelEx(&config, Kernel, arguments...));
   }
 
  private:
   cudaStream_t stream_;
-  bool only_loads_;
 };
 
+template <auto Run>
+ffi::Error handle(cudaStream_t stream, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                  ffi::Dictionary attributes) {
+  return guarded([&] { Run(Queue(stream), args, rets, attributes); });
+}
+
 }  // namespace jax_dcn::cuda
+
+#define JAX_DCN_CUDA_HANDLER(name, run)                                            \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(name, jax_dcn::cuda::handle<jax_dcn::cuda::run>,   \
+                                xla::ffi::Ffi::Bind()                              \
+                                    .Ctx<xla::ffi::PlatformStream<cudaStream_t>>() \
+                                    .RemainingArgs()                               \
+                                    .RemainingRets()                               \
+                                    .Attrs(),                                      \
+                                {xla::ffi::Traits::kCmdBufferCompatible})
