@@ -9,14 +9,15 @@ import pytest
 from tests.native import ROOT
 
 pytestmark = pytest.mark.toolchain
+SOURCES = ("forward", "backward", "ordered", "separable")
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 90, 100, 120])
 def test_no_local_memory_and_16_byte_accesses(architecture, tmp_path):
     command = ["nvcc", "-std=c++17", "-O3", f"-arch=sm_{architecture}", "-cubin", "--keep"]
     command += ["-Xptxas=-v", f"-I{ROOT / 'xla_ffi'}", "-isystem", jax.ffi.include_dir()]
-    source = ROOT / "xla_ffi/cuda/handlers.cu"
-    done = subprocess.run([*command, source], cwd=tmp_path, capture_output=True, text=True)
+    sources = [ROOT / f"xla_ffi/cuda/{name}.cu" for name in SOURCES]
+    done = subprocess.run([*command, *sources], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
     usage = dict(re.findall(r"Function properties for (\w+)\n\s*(.*)", done.stderr))
@@ -25,7 +26,8 @@ def test_no_local_memory_and_16_byte_accesses(architecture, tmp_path):
     clean = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
     assert {name: line for name, line in usage.items() if line != clean} == {}
 
-    entries = (tmp_path / "handlers.ptx").read_text().split(".entry ")[1:]
+    files = [(tmp_path / f"{name}.ptx").read_text() for name in SOURCES]
+    entries = [entry for text in files for entry in text.split(".entry ")[1:]]
     vectorised = [entry for entry in entries if re.match(r"\w+Li[123]ELi[248]E", entry)]
     assert len(vectorised) == 5 * 4 * 3
     for entry in vectorised:

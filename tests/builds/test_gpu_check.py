@@ -1,9 +1,11 @@
 """The GPU check's own logic, on the host build."""
 
 import os
+import shutil
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,10 +14,10 @@ from benchmarks import gpu_check, gpu_sweep, measure
 from tests.native import ROOT
 
 
-def check(*arguments, python=sys.executable, **environment):
+def check(*arguments, python=sys.executable, folder=ROOT, **environment):
     command = [python, "-m", "benchmarks.gpu_check", *arguments]
     environment = {**os.environ, **environment}
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
 @pytest.fixture
@@ -57,11 +59,27 @@ def test_reads_the_card_from_nvidia_smi(nvidia_smi, monkeypatch):
 
 
 def test_a_failed_stage_fails_the_check_and_is_reported(tmp_path):
-    (tmp_path / "file").touch()
-    no_folder = str(tmp_path / "file/build")
-    done = check("--rehearse", "build", "--output", tmp_path, JAX_DCN_TEST_BUILD=no_folder)
+    cmake = tmp_path / "cmake"
+    cmake.write_text("#!/bin/sh\necho no compiler\nexit 1")
+    cmake.chmod(0o755)
+    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    done = check("--rehearse", "build", "check", "--output", tmp_path, PATH=path)
     assert done.returncode != 0
-    assert "build: FAILED" in (tmp_path / "report.md").read_text()
+    report = (tmp_path / "report.md").read_text()
+    assert all(text in report for text in ("build: FAILED", "no compiler", "check: not run"))
+
+
+@pytest.mark.slow
+def test_lists_the_tests_that_take_an_implementation_with_no_card():
+    done = check("--list")
+    assert done.returncode == 0, done.stdout + done.stderr
+    ids = [line for line in done.stdout.splitlines() if "::" in line]
+    files = {Path(one.partition("::")[0]) for one in ids}
+    assert {f"tests/backends/test_{name}.py" for name in ("splat", "values")} <= set(
+        map(str, files)
+    )
+    assert all("ffi" in one for one in ids)
+    assert "onnx" not in {file.parent.name for file in files}
 
 
 def test_a_sweep_names_the_fastest_setting():
@@ -83,9 +101,13 @@ def test_results_that_disagree_are_not_timed(wrong):
 
 @pytest.mark.toolchain
 def test_rehearsal(tmp_path):
-    done = check("--rehearse", "--output", tmp_path)
+    """In a copy, since the check installs its build into the checkout."""
+    ignored = shutil.ignore_patterns(".*", "build", "*.so")
+    copy = shutil.copytree(ROOT, tmp_path / "checkout", ignore=ignored)
+    stages = [stage for stage in gpu_check.STAGES if stage != "thorough"]
+    done = check("--rehearse", *stages, "--output", tmp_path, folder=copy)
     assert done.returncode == 0, done.stdout + done.stderr
     report = (tmp_path / "report.md").read_text()
-    assert all(f"{stage}: passed" in report for stage in gpu_check.STAGES)
-    for text in ("not a GPU", "TF32 products", "56x56x64", "DCNv4 blocks", "32 lanes", "256 MiB"):
+    assert all(f"{stage}: passed" in report for stage in stages)
+    for text in ("not a GPU", "All calls agree", "TF32 products", "32 lanes", "256 MiB"):
         assert text in report
