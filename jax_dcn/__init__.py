@@ -3,8 +3,9 @@
 from jax_dcn._backends.kernels import modules as _native
 from jax_dcn._ops.attention import deform_attention
 from jax_dcn._ops.conv import deform_aggregate, deform_conv, deform_sample
+from jax_dcn._ops.correlate import correlate
 from jax_dcn._ops.counting import count_flops
-from jax_dcn._ops.info import BackendInfo, backend_info
+from jax_dcn._ops.info import BackendInfo, backend_info, default_implementation
 from jax_dcn._ops.inspection import offset_summary, sampling_positions
 from jax_dcn._ops.points import sample_points, warp
 from jax_dcn._ops.roi import roi_align
@@ -15,7 +16,9 @@ __version__ = "0.2.0"
 __all__ = [
     "BackendInfo",
     "backend_info",
+    "correlate",
     "count_flops",
+    "default_implementation",
     "deform_aggregate",
     "deform_attention",
     "deform_conv",

@@ -73,6 +73,8 @@ def calls() -> dict[str, Call]:
         "sample_points, 3D": call(jax_dcn.sample_points, volume, points, border="reflect"),
         "warp": call(jax_dcn.warp, x[..., :3], flow, border="edge"),
         "warp, cubic": call(jax_dcn.warp, x, flow, interpolation="cubic"),
+        "warp, B-spline": call(jax_dcn.warp, x, flow, interpolation="bspline", fill_value=2),
+        "correlate": call(jax_dcn.correlate, x, normal(2, 100, 64), low, window=5),
         "splat": call(jax_dcn.splat, x, flow),
         "splat_points, 3D": call(
             jax_dcn.splat_points, normal(1, 20_000, 4), points, output_shape=(24, 24, 24)

@@ -64,7 +64,7 @@ class Case:
     field_dtype: str | None = None
     workspace_bytes: int | None = None
     reproducible: bool = False
-    seed: int = 0
+    seed: int | None = 0  # With None, the arrays only have their shapes and dtypes.
 
     def __str__(self):
         fields = dataclasses.fields(self)
@@ -98,6 +98,8 @@ class Case:
         )
 
     def _normal(self, salt, shape, dtype, scale=1.0):
+        if self.seed is None:
+            return np.broadcast_to(np.zeros((), jnp.dtype(dtype)), shape)
         values = np.random.default_rng([self.seed, salt]).normal(0, scale, shape)
         return values.astype(jnp.dtype(dtype))
 
@@ -139,6 +141,11 @@ class Case:
         else:
             options["kernel_size"] = self.taps
         return getattr(jax_dcn, f"deform_{self.operator}")(**operands, **options)
+
+    @property
+    def name(self):
+        """Of the public function."""
+        return f"deform_{self.operator}" if self.operator in OPERATORS else self.operator
 
     def function(self, **options):
         """A new object each time, since jit's cache does not know the default implementation."""
@@ -197,6 +204,7 @@ class Points(Case):
     operator: str = "sample_points"
     queries: int = 7
     interpolation: str = "linear"
+    fill: float = 0
 
     @property
     def out(self):
@@ -219,15 +227,17 @@ class Points(Case):
         return {name: getattr(self, name) for name in names}
 
     def apply(self, operands, **options):
-        options |= {"interpolation": self.interpolation, **self._options()}
+        options |= {"interpolation": self.interpolation, "fill_value": self.fill, **self._options()}
         return getattr(jax_dcn, self.operator)(operands["x"], operands["offsets"], **options)
 
     def _expected(self, operands, cotangent):
         options = {"border": self.border, "interpolation": self.interpolation}
         positions, stride = operands["offsets"][..., None, None, :], int(self.operator == "warp")
-        found = oracle.points(operands["x"], positions, None, cotangent, stride, **options)
+        # The weights add up to 1, so a fill is zeros around an image that is lower by that much.
+        x = operands["x"].astype(float) - self.fill
+        found = oracle.points(x, positions, None, cotangent, stride, **options)
         return {
-            "result": found["result"],
+            "result": found["result"] + self.fill,
             "x": found["x"],
             "offsets": found["offsets"][..., 0, 0, :],
         }
@@ -250,6 +260,10 @@ class Splat(Points):
     def out(self):
         return self.space if self.operator == "warp" else super().out
 
+    @property
+    def name(self):
+        return "splat" if self.operator == "warp" else "splat_points"
+
     def operands(self):
         return super().operands() | {"x": super().cotangent()}
 
@@ -260,7 +274,8 @@ class Splat(Points):
         options |= {"interpolation": self.interpolation, **self._options()}
         if self.operator == "warp":
             return jax_dcn.splat(operands["x"], operands["offsets"], **options)
-        shape = (*operands["x"].shape[: -len(self.space) - 1], *self.space)
+        batches = (array.shape[: -len(self.space) - 1] for array in operands.values())
+        shape = (*jnp.broadcast_shapes(*batches), *self.space)
         return jax_dcn.splat_points(
             operands["x"], operands["offsets"], output_shape=shape, **options
         )
@@ -268,6 +283,38 @@ class Splat(Points):
     def _expected(self, operands, cotangent):
         found = super()._expected(operands | {"x": cotangent}, operands["x"].astype(float))
         return found | {"x": found["result"], "result": found["x"]}
+
+
+@dataclasses.dataclass(frozen=True)
+class Correlation(Points):
+    """`correlate`, with a window of `taps`. The oracle multiplies samples at each tap."""
+
+    operator: str = "correlate"
+
+    def operands(self):
+        points = Points(**vars(self) | {"operator": "sample_points"})
+        return points.operands() | {"queries": points.cotangent()}
+
+    def cotangent(self):
+        return self._normal(6, (self.batch, *self.out, *self.taps), self.dtype)
+
+    def apply(self, operands, **options):
+        options |= {"window": self.taps, "dilation": self.dilation, **self._options()}
+        return jax_dcn.correlate(operands["x"], operands["queries"], operands["offsets"], **options)
+
+    def _expected(self, operands, cotangent):
+        x, points, queries = (operands[name].astype(float) for name in ("x", "offsets", "queries"))
+        steps = np.array(list(np.ndindex(*self.taps))) - (np.array(self.taps) - 1) / 2
+        positions = points[..., None, None, :] + steps * self.dilation
+        weights = cotangent.reshape(positions.shape[:-1])
+        found = oracle.points(x, positions, weights, queries, border=self.border)
+        is_nan = np.isnan(points).any(-1)[..., None, None]
+        return {
+            "result": np.where(is_nan, np.nan, found["mask"]).reshape(cotangent.shape),
+            "x": found["x"],
+            "offsets": found["offsets"].sum((-3, -2)),
+            "queries": found["result"],
+        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -305,6 +352,8 @@ class Attention(Points):
 class Transposed(Case):
     """`deform_conv_transpose`: the adjoint of the convolution that `Case` has."""
 
+    name = "deform_conv_transpose"
+
     def operands(self):
         return super().operands() | {"x": super().cotangent()}
 
@@ -314,6 +363,7 @@ class Transposed(Case):
     def apply(self, operands, **options):
         options |= {"strides": self.strides, "padding": self.padding, "border": self.border}
         options |= {"feature_group_count": self.feature_groups, "output_shape": self.space}
+        options |= {"workspace_bytes": self.workspace_bytes, "reproducible": self.reproducible}
         return jax_dcn.deform_conv_transpose(**operands, **options)
 
     def _expected(self, operands, cotangent):

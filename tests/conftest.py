@@ -18,8 +18,10 @@ def _later_suite(implementation, topic):
         return "slow" if topic in ("values", "hard_inputs") else "thorough"
     if implementation == "cuda_host" and topic in ("sharding", "memory"):
         return "thorough"
+    if topic in ("sharding", "memory"):
+        return "slow"
     # `make test` covers these topics on the CPU kernels.
-    slow = ("sharding", "memory", "export", "transformations", "properties", "strict_modes")
+    slow = ("export", "transformations", "properties", "strict_modes")
     return "slow" if implementation != "ffi" and topic in slow else None
 
 

@@ -1,5 +1,6 @@
 """Accelerators' back ends on the CPU: the CUDA kernels' host build, and the TPU's sampler."""
 
+import copy
 import ctypes
 import functools
 import importlib.util
@@ -64,14 +65,7 @@ def use_sanitized_cpu_kernels():
 @functools.cache
 def install():
     from jax_dcn._backends import select
-    from jax_dcn._backends.kernels import cuda, modules
-    from jax_dcn._backends.portable.backend import Portable
-
-    class HostKernels(cuda.CudaKernels):
-        implementation, platforms = "cuda_host", ("cpu",)
-
-        def is_loaded(self, platform):
-            return True
+    from jax_dcn._backends.kernels import modules
 
     module = _load("_cuda_host")
     library = ctypes.CDLL(module.__file__)
@@ -80,18 +74,27 @@ def install():
         for slot, (name, stages) in enumerate(module.handlers.items())
     }
     modules.register(module, "cpu")
-    select.CANDIDATES["cuda_host"] = (HostKernels(), Portable())
+    select.CANDIDATES["cuda_host"] = _on_the_host("cuda")
     return library
 
 
 def install_tpu_host():
     from jax_dcn._backends import select
-    from jax_dcn._backends.tpu.backend import TpuPortable
 
-    class HostTpu(TpuPortable):
-        implementation, platforms = "tpu_host", None
+    select.CANDIDATES["tpu_host"] = _on_the_host("tpu")
 
-    select.CANDIDATES["tpu_host"] = (HostTpu(),)
+
+def _on_the_host(platform):
+    """The back ends that `platform` has by default, made to run on a CPU."""
+    from jax_dcn._backends import select
+
+    found = [
+        copy.copy(b) for b in select.CANDIDATES[None] if platform in (b.platforms or [platform])
+    ]
+    for backend in found:
+        backend.platforms, backend.is_loaded = None, lambda platform: True
+    found[0].implementation = f"{platform}_host"
+    return tuple(found)
 
 
 def require_kernels(divide_small_calls):

@@ -28,6 +28,12 @@ def _keys(distance, a=-0.75):
     return piece(abs(distance)), np.sign(distance) * piece.deriv()(abs(distance))
 
 
+def _bspline(distance):
+    """The cubic B-spline and its derivative."""
+    outer, inner = (max(reach - abs(distance), 0) for reach in (2, 1))
+    return (outer**3 - 4 * inner**3) / 6, np.sign(distance) * (4 * inner**2 - outer**2) / 2
+
+
 def _sides(base, shift, size, border, interpolation):
     """The pixels that a sample reads on one axis, each with its weight and that weight's slope."""
     if abs(shift) >= 2**30:
@@ -35,8 +41,9 @@ def _sides(base, shift, size, border, interpolation):
     low, fraction = base + math.floor(shift), shift - math.floor(shift)
     if interpolation == "nearest":
         sides = [(round(base + fractions.Fraction(shift)), 1.0, 0.0)]
-    elif interpolation == "cubic":
-        sides = [(low + step, *_keys(fraction - step)) for step in (-1, 0, 1, 2)]
+    elif interpolation in ("cubic", "bspline"):
+        kernel = _keys if interpolation == "cubic" else _bspline
+        sides = [(low + step, *kernel(fraction - step)) for step in (-1, 0, 1, 2)]
     elif border == "open" and low == -1 and fraction == 0:
         sides = []
     else:

@@ -6,8 +6,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from jax_dcn._static.roles import Arrays, position_shape
 from jax_dcn._static.sizes import is_static
-from jax_dcn._static.spec import Arrays, Spec, position_shape
+from jax_dcn._static.spec import Spec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Problem:
     cotangent: jax.Array | None
     # `("result",)` or, with a cotangent, some of the operands.
     wanted: tuple[str, ...]
+    origin: jax.Array | None = None  # `(D,)`: the pixels by which all taps are moved.
     # Whether the compiler may still shard it over several devices.
     is_partitioned: bool = False
 
@@ -49,6 +51,11 @@ class Problem:
         images, pixels, _ = self.operands["x"].shape
         samples = self.positions * self.spec.position_samples
         return is_static(samples, images, pixels) and samples < images * pixels
+
+    @property
+    def must_not_copy_x(self) -> bool:
+        """A few samples need nothing of the size of x, unless they give its gradient."""
+        return self.is_sparse and "x" not in self.wanted
 
     @property
     def result_shape(self) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Which pixels a tile's samples lie between, in jnp. xla_ffi/common/grid.h has the same rules."""
+"""Which pixels a tile's samples lie between, in jnp."""
 
 import itertools
 import math
@@ -12,32 +12,8 @@ from jax import lax
 
 from jax_dcn._backends.base import Problem
 from jax_dcn._backends.tiled import Tile
-from jax_dcn._static.sizes import MAX_EXTENT, is_static, wide_dtype
-from jax_dcn._static.spec import ZERO_BORDERS
-
-
-class Along(NamedTuple):
-    """On one axis, a sample lies between the pixels `cell` and `cell + 1`."""
-
-    cell: jax.Array
-    fraction: jax.Array  # NaN for a NaN offset, which so reaches this sample's value alone.
-    inside: jax.Array  # Whether it touches the image on this axis. If not, all corners read zero.
-    size: Any  # Of its level.
-    border: str
-
-    def pixel(self, side: int) -> tuple[jax.Array, jax.Array]:
-        """The pixel that `cell + side` reads by the border rule, and whether there is one."""
-        index, size = self.cell + side, self.size
-        if self.border in ZERO_BORDERS:
-            return index, self.inside & (index >= 0) & (index < size)
-        if self.border == "edge":
-            return jnp.clip(index, 0, size - 1), self.inside
-        if self.border == "wrap":
-            return index % size, self.inside
-        repeats_edge = self.border == "symmetric"
-        period = 2 * size if repeats_edge else jnp.maximum(2 * size - 2, 1)
-        index %= period
-        return jnp.minimum(index, period - repeats_edge - index), self.inside
+from jax_dcn._geometry import Along, as_int32, place_along, rounded_product
+from jax_dcn._static.sizes import is_static, wide_dtype
 
 
 class Located(NamedTuple):
@@ -46,20 +22,6 @@ class Located(NamedTuple):
     image: jax.Array
     first_pixel: Any  # Of the level, within its image.
     axes: list[Along]
-
-
-def as_int32(size: Any) -> Any:
-    return np.int32(size) if is_static(size) else jnp.asarray(size, jnp.int32)
-
-
-def rounded_product(a: jax.Array, b: Any) -> jax.Array:
-    """A product of coordinates, clipped to a value that is still beyond every image.
-
-    The clip keeps it from being fused with a later sum, which would move a pixel's centre into the
-    cell before it, and only on some processors.
-    """
-    product, limit = a * b, 2.0 * MAX_EXTENT
-    return jnp.where(abs(product) > limit, jnp.sign(product) * limit, product)
 
 
 def locate(problem: Problem, tile: Tile, order: tuple[int, int, int]) -> Located:
@@ -81,45 +43,18 @@ def locate(problem: Problem, tile: Tile, order: tuple[int, int, int]) -> Located
     for axis, border in enumerate(spec.borders):
         size, offset = per_tap([level.space[axis] for level in grid.levels]), offsets[..., axis]
         base = taps[axis].transpose(order) * grid.dilation[axis] - as_int32(grid.pad_low[axis])
+        if problem.origin is not None:
+            base = base + problem.origin[axis]
         if grid.strides[axis]:
             out = lax.div(position, as_int32(math.prod(grid.out[axis + 1 :])))
             base = base + lax.rem(out, as_int32(grid.out[axis])) * grid.strides[axis]
         if grid.normalized:
             offset = rounded_product(offset, size.astype(offset.dtype)) - 0.5
-        along = _along(offset, base, size, border, spec.nearest)
+        along = place_along(offset, base, size, border, spec.nearest)
         axes.append(along._replace(fraction=along.fraction.astype(wide)))
     starts = itertools.accumulate((math.prod(level.space) for level in grid.levels), initial=0)
     image = lax.div(position, as_int32(problem.image_positions))
     return Located(image, per_tap(list(starts)[:-1]), axes)
-
-
-def _along(offset: jax.Array, base: Any, size: Any, border: str, nearest: bool) -> Along:
-    near, far = abs(offset) < MAX_EXTENT, abs(offset) >= MAX_EXTENT  # NaN is neither.
-    whole = jnp.floor(jnp.where(near, offset, 0))
-    fraction = jnp.where(far, 0, offset - whole)
-    cell = base + whole.astype(jnp.int32)
-    if nearest:
-        cell += ((fraction > 0.5) | ((fraction == 0.5) & (cell & 1 == 1))).astype(jnp.int32)
-        fraction = jnp.where(near, 0, fraction)
-    inside = near
-    if border in ZERO_BORDERS:
-        inside &= (cell >= -1) & (cell < size)
-    if border == "open":
-        inside &= (cell >= 0) | (fraction > 0)
-    if border == "edge":
-        cell, inside = jnp.where(far, jnp.where(offset > 0, size, -2), cell), near | far
-    return Along(cell, fraction, inside, size, border)
-
-
-def corner_weights(
-    fractions: Sequence[jax.Array], scale: Any = None, slope_axis: int | None = None
-) -> list[Any]:
-    """The corners' weights in row-major order or, given `slope_axis`, their derivatives on it."""
-    weights = [1.0 if scale is None else scale]
-    for axis, fraction in enumerate(fractions):
-        sides = (-1.0, 1.0) if axis == slope_axis else (1 - fraction, fraction)
-        weights = [weight * side for weight in weights for side in sides]
-    return weights
 
 
 def pixels_per_offset(problem: Problem, dtype: Any) -> jax.Array:

@@ -7,16 +7,28 @@ from jax_dcn._backends.base import Backend, Problem
 from jax_dcn._backends.kernels import modules
 from jax_dcn._backends.kernels.cpu import CpuKernels
 from jax_dcn._backends.kernels.cuda import CudaKernels
-from jax_dcn._backends.portable.backend import CpuPortable, Portable
+from jax_dcn._backends.kernels.separable import CpuSeparableKernels, CudaSeparableKernels
+from jax_dcn._backends.portable.backend import Portable, PortableSeparable
+from jax_dcn._backends.portable.fused import Fused
+from jax_dcn._backends.portable.tuning import CpuTuning, TpuTuning, Tuning
 from jax_dcn._backends.tpu.backend import TpuPortable
 
-_PORTABLE = (CpuPortable(), TpuPortable(), Portable())
-_ALL = (CudaKernels(), CpuKernels(), *_PORTABLE)
-# For each value of `implementation`, in order of preference.
+# In order of preference. Each takes only what the earlier ones leave.
+_ALL = (
+    CudaSeparableKernels(),
+    CpuSeparableKernels(),
+    *map(PortableSeparable, (CpuTuning(), TpuTuning(), Tuning())),
+    CudaKernels(),
+    CpuKernels(),
+    Fused(),
+    TpuPortable(TpuTuning()),
+    *map(Portable, (CpuTuning(), Tuning())),
+)
+# For each value of `implementation`.
 CANDIDATES: dict[str | None, tuple[Backend, ...]] = {
-    None: (CudaKernels(), *_PORTABLE),
+    None: tuple(b for b in _ALL if b.implementation == "jnp" or b.platforms == ("cuda",)),
     "auto": _ALL,
-    "jnp": _PORTABLE,
+    "jnp": tuple(b for b in _ALL if b.implementation == "jnp"),
     "ffi": _ALL,
 }
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jax_dcn._backends.base import Problem
 from jax_dcn._backends.ranges import get_range, loop_over_ranges, put_range
+from jax_dcn._static.roles import Arrays, traits
 from jax_dcn._static.sizes import wide_dtype
-from jax_dcn._static.spec import Arrays
 
 
 def in_slabs(
@@ -23,12 +23,12 @@ def in_slabs(
 
     def step(start: jax.Array, size: int, totals: Arrays) -> Arrays:
         def rows(role: str) -> int:
-            return 1 if role == "x" else problem.image_positions
+            return 1 if traits(role).per == "image" else problem.image_positions
 
         def share(role: str, array: jax.Array) -> jax.Array:
             return (
                 array
-                if role == "kernel"
+                if traits(role).per == "call"
                 else get_range(array, start * rows(role), size * rows(role))
             )
 
@@ -43,14 +43,14 @@ def in_slabs(
         )
         return {
             role: totals[role] + part.astype(totals[role].dtype)
-            if role == "kernel"
+            if traits(role).per == "call"
             else put_range(totals[role], start * rows(role), part)
             for role, part in solve(slab).items()
         }
 
     def initial(role: str) -> jax.Array:
         like = operands.get(role, operands["x"])
-        if role == "kernel":
+        if traits(role).per == "call":
             return jnp.zeros_like(like, wide_dtype(like.dtype))
         return new_rows(problem.result_shape if role == "result" else like.shape, like.dtype)
 

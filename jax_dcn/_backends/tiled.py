@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax_dcn._backends.base import Problem
 from jax_dcn._backends.filter import DepthwiseFilter, Filter, is_depthwise
 from jax_dcn._backends.ranges import get_range, loop_over_ranges, put_range
+from jax_dcn._static.roles import Arrays, offset_groups
 from jax_dcn._static.sizes import wide_dtype
-from jax_dcn._static.spec import Arrays, offset_groups
 
 Carry = TypeVar("Carry")
 

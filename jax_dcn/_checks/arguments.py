@@ -19,7 +19,24 @@ PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
 Border = str | Sequence[str]
 
-_IMPLEMENTATION_VARIABLE = "JAX_DCN_IMPLEMENTATION"
+IMPLEMENTATION_VARIABLE = "JAX_DCN_IMPLEMENTATION"
+# The value of the innermost `default_implementation` block. It is part of the key of jit's cache.
+block_implementation = jax.make_user_context(None)
+
+# What other libraries call our choices.
+_OUR_NAMES = {
+    (option, theirs): ours
+    for option, ours, names in (
+        ("border", "zeros", "constant zero grid-constant"),
+        ("border", "edge", "border nearest replicate clamp"),
+        ("border", "reflect", "mirror"),
+        ("border", "wrap", "circular periodic grid-wrap"),
+        ("interpolation", "linear", "bilinear trilinear"),
+        ("interpolation", "cubic", "bicubic tricubic"),
+        ("interpolation", "bspline", "spline"),
+    )
+    for theirs in names.split()
+}
 
 
 class Options(NamedTuple):
@@ -60,7 +77,7 @@ def _entries(name: str, value: Any, rank: int) -> tuple[Any, ...]:
     if len(value) != rank:
         raise ValueError(
             f"{name} is {value!r}, with {len(value)} entries; expected one int, or an entry for "
-            f"each of the kernel's {rank} spatial axes."
+            f"each of the {rank} spatial axes."
         )
     return tuple(value)
 
@@ -95,7 +112,11 @@ def output_sizes(shape: Any, rank: int) -> tuple[Any, ...]:
 
 def one_of(name: str, value: Any, choices: Collection[str | None]) -> None:
     if not (value is None or isinstance(value, str)) or value not in choices:
-        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}.")
+        ours = _OUR_NAMES.get((name, value)) if isinstance(value, str) else None
+        hint = f" Our name for {value!r} is {ours!r}." if ours in set(choices) - {None} else ""
+        raise ValueError(
+            f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}.{hint}"
+        )
 
 
 def _padding_pair(entry: Any) -> tuple[int, int]:
@@ -131,10 +152,11 @@ def make_window(
     return Window(tuple(space), taps, strides, tuple(map(tuple, pairs)), dilation)  # type: ignore[arg-type]
 
 
-def default_implementation() -> str | None:
-    value = os.environ.get(_IMPLEMENTATION_VARIABLE) or None
+def implementation_by_default() -> str | None:
+    """What `implementation=None` stands for. If this is None too, the platform decides."""
+    value = block_implementation.value or os.environ.get(IMPLEMENTATION_VARIABLE) or None
     if value is not None:
-        one_of(_IMPLEMENTATION_VARIABLE, value, [name for name in CANDIDATES if name])
+        one_of(IMPLEMENTATION_VARIABLE, value, [name for name in CANDIDATES if name])
     return value
 
 
@@ -181,7 +203,7 @@ def make_spec(
         operator=operator,
         grid=grid,
         borders=border_rules(options.border, grid.rank),
-        implementation=options.implementation or default_implementation(),
+        implementation=options.implementation or implementation_by_default(),
         budget=Budget(min(int(options.workspace_bytes or DEFAULT_BYTES), 2**62)),
         reproducible=bool(options.reproducible),
         feature_groups=feature_groups,

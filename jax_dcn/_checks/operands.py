@@ -7,19 +7,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_dcn._static.grid import Window
+from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import is_static
-from jax_dcn._static.spec import Arrays
 
 _FLOATS = tuple(map(jnp.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 _TO_CHANNELS_LAST = "move the channels last with jnp.moveaxis(x, 1, -1), or use jax_dcn.compat"
 
 
-def _array(name: str, value: Any) -> jax.Array:
-    if not (hasattr(value, "dtype") or hasattr(value, "__jax_array__")):
-        raise TypeError(f"{name} is {type(value).__name__}; expected a JAX or NumPy array.")
+def as_array(value: Any) -> jax.Array:
+    """JAX refuses the other byte order, in which FITS and many medical files are read."""
     if isinstance(value, np.ndarray) and not value.dtype.isnative:
         value = value.astype(value.dtype.newbyteorder("="))
     return jnp.asarray(value)
+
+
+def _array(name: str, value: Any) -> jax.Array:
+    if not (hasattr(value, "dtype") or hasattr(value, "__jax_array__")):
+        raise TypeError(f"{name} is {type(value).__name__}; expected a JAX or NumPy array.")
+    return as_array(value)
 
 
 def image(value: Any, interpolation: Any, name: str = "x") -> jax.Array:
@@ -53,6 +58,12 @@ def float_array(name: str, value: Any) -> jax.Array:
             + cure
         )
     return array
+
+
+def promoted_dtype(*arrays: jax.Array) -> np.dtype:
+    """By JAX's standard promotion, even where the user has chosen the strict one."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*arrays)
 
 
 def spatial_shape(x: jax.Array, rank: int) -> tuple[int, ...]:
@@ -169,7 +180,7 @@ def _field_cure(name: str, shape: tuple[int, ...], x: jax.Array, window: Window)
             f"{window.strides}, padding {window.padding} and a {window.taps} kernel turn "
             f"{window.space} into {window.out}. Predict it with the same strides and padding."
         )
-    if not broadcasts(batch, x.shape[:batch_rank]):
+    if not batches_fit(batch, x.shape[:batch_rank]):
         return (
             f"Its batch shape {batch} is not that of x, {x.shape[:batch_rank]}. Each batch axis "
             "must match, or have size 1 to be shared."
@@ -186,6 +197,12 @@ def broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
     return len(shape) == len(to) and all(a in (1, b) for a, b in zip(shape, to, strict=True))
 
 
+def batches_fit(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """Whether each batch axis matches, or is shared by one of the two arrays."""
+    pairs = zip(shape, other, strict=False)
+    return len(shape) == len(other) and all(a == b or 1 in (a, b) for a, b in pairs)
+
+
 def _groups_of(name: str, field: jax.Array, x: jax.Array, window: Window) -> int:
     """Checks the shape of the offsets or the mask, and returns its G."""
     rank, batch = window.rank, x.shape[: -window.rank - 1]
@@ -194,7 +211,7 @@ def _groups_of(name: str, field: jax.Array, x: jax.Array, window: Window) -> int
     require_static(name, field, shape[at:], "groups and taps")
     if not (
         len(shape) == at + 2 + len(components)
-        and broadcasts(shape[: len(batch)], batch)
+        and batches_fit(shape[: len(batch)], batch)
         and window.gives(shape[len(batch) : at])
         and shape[at + 1] in (1, window.tap_count)
         and shape[at + 2 :] == components

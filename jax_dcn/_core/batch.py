@@ -5,8 +5,7 @@ axis can therefore be merged into the images if every array but the kernel varie
 be merged into the positions if x is shared along it too. On any other axis the shared arrays must
 be copied, so its examples are taken a *chunk* at a time, to keep those copies within the budget.
 
-Before that, each axis is cut into as many *parts* as it could have shards, and the work is mapped
-over the parts. A loop across a sharded axis would make the compiler gather that axis.
+Narrow images that share all else are instead merged into the channels, and so located only once.
 """
 
 import dataclasses
@@ -20,11 +19,13 @@ import jax.numpy as jnp
 
 from jax_dcn._backends.ranges import get_range, loop_over_ranges, put_range
 from jax_dcn._static.budget import Budget
+from jax_dcn._static.roles import kind, offset_groups, position_shape, traits
 from jax_dcn._static.sizes import is_static, wide_dtype
-from jax_dcn._static.spec import kind
+from jax_dcn._static.spec import Spec
 
 Shape = tuple[int, ...]
-_FIELDS = frozenset({"offsets", "mask", "boxes", "sources", "result"})
+# From this many channels in a group, locating a sample costs less than rearranging its channels.
+_WIDE_GROUP = 8
 
 
 def _with(shape: Shape, axis: int, size: int) -> Shape:
@@ -43,23 +44,16 @@ class Batch:
     Its next axis counts pixels, positions or taps. Outputs may come back in a wider dtype.
     """
 
+    spec: Spec
     sizes: Shape
     input_roles: Sequence[str]
     output_roles: Sequence[str]
     outputs: Sequence[jax.ShapeDtypeStruct]
     solve: Callable[[Sequence[jax.Array], Budget], list[jax.Array]]
 
-    def on_devices(
-        self, arrays: Sequence[jax.Array], budget: Budget, devices: int
+    def in_parts(
+        self, parts: Sequence[int], arrays: Sequence[jax.Array], budget: Budget
     ) -> list[jax.Array]:
-        # Not math.gcd, because a size may be symbolic.
-        parts = [
-            max(n for n in range(1, devices + 1) if devices % n == 0 and size % n == 0)
-            for size in self.sizes
-        ]
-        # The parts on one device run side by side, so they share its budget.
-        budget = budget.shared_by(math.prod(parts) // devices)
-
         def from_axis(axis: int, batch: Batch, arrays: Sequence[jax.Array]) -> list[jax.Array]:
             if axis == len(parts):
                 return batch._run(arrays, budget)
@@ -109,19 +103,57 @@ class Batch:
 
     def _spread_roles(self, arrays: Sequence[Any], axis: int) -> frozenset[str]:
         """The roles of which each example on `axis` needs its own arrays."""
-        varying = {kind(role) for role, array in self._by_role(arrays) if array.shape[axis] != 1}
-        maps = {role for role in self.input_roles if kind(role) == "x"}
-        if "kernel" in varying:
-            return _FIELDS | maps | {"kernel"}
-        return _FIELDS | maps if "x" in varying else _FIELDS
+        varying = {traits(r).per for r, array in self._by_role(arrays) if array.shape[axis] != 1}
+        if "call" in varying:
+            varying.add("image")
+        roles = (*self.input_roles, *self.output_roles)
+        return frozenset(role for role in roles if traits(role).per in {"position", *varying})
 
     def _run(self, arrays: Sequence[jax.Array], budget: Budget) -> list[jax.Array]:
         for axis, size in enumerate(self.sizes):
+            if size != 1 and self._suits_channels(arrays, axis):
+                return self._as_channels(axis, arrays, budget)
             roles = self._spread_roles(arrays, axis)
             sizes = [array.shape[axis] for role, array in self._by_role(arrays) if role in roles]
             if size != 1 and ("kernel" in roles or 1 in sizes):
                 return self._in_chunks(axis, roles, arrays, budget)
         return self._solved(arrays, budget)
+
+    def _suits_channels(self, arrays: Sequence[jax.Array], axis: int) -> bool:
+        named = dict(reversed(self._by_role(arrays)))
+        if "kernel" in named or not is_static(*self.sizes, *(a.size for a in named.values())):
+            return False
+        only_channels_vary = all(
+            (array.shape[axis] != 1) == (kind(role) in ("x", "result"))
+            for role, array in self._by_role(arrays)
+        )
+        x, positions = named["x"], position_shape(named)[-1] * math.prod(self.sizes)
+        # Rearranging copies x, which a few samples must not do.
+        is_dense = positions * self.spec.position_samples * x.shape[-1] >= x.size
+        return only_channels_vary and is_dense and x.shape[-1] < _WIDE_GROUP * offset_groups(named)
+
+    def _as_channels(
+        self, axis: int, arrays: Sequence[jax.Array], budget: Budget
+    ) -> list[jax.Array]:
+        count, groups = self.sizes[axis], offset_groups(dict(self._by_role(arrays)))
+
+        def by_group(array: jax.Array, *tail: int) -> jax.Array:
+            return array.reshape(*array.shape[:-1], groups, *tail)
+
+        def merge(array: jax.Array) -> jax.Array:
+            if array.shape[axis] == 1:
+                return array
+            moved = jnp.swapaxes(by_group(array, 1, -1), axis, -2)
+            return jax.lax.collapse(moved, array.ndim - 1)
+
+        def restore(array: jax.Array, output: jax.ShapeDtypeStruct) -> jax.Array:
+            if output.shape[axis] == 1:
+                return array
+            return jnp.swapaxes(by_group(array, count, -1), axis, -2).reshape(output.shape)
+
+        outputs = [jax.eval_shape(merge, output) for output in self.outputs]
+        merged = dataclasses.replace(self, sizes=_with(self.sizes, axis, 1), outputs=outputs)
+        return list(map(restore, merged._run(list(map(merge, arrays)), budget), self.outputs))
 
     def _in_chunks(
         self, axis: int, roles: frozenset[str], arrays: Sequence[jax.Array], budget: Budget
@@ -193,7 +225,7 @@ class Batch:
         order = sorted(range(rank), key=lambda axis: x.shape[axis] == 1)
 
         def merge(role: str, array: jax.Array) -> jax.Array:
-            end = rank if kind(role) == "x" else rank + 1
+            end = rank if traits(role).per == "image" else rank + 1
             array = jnp.moveaxis(array, order, range(rank))
             return array.reshape(math.prod(array.shape[:end]), *array.shape[end:])
 

@@ -1,4 +1,4 @@
-"""Lowers a `Term`: flattens its arrays, cuts up its batch, and hands each piece to a back end."""
+"""Lowers a `Term`: cuts it into parts, merges their batch axes, and hands them to a back end."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 from jax_dcn._backends import select
 from jax_dcn._backends.base import Problem
 from jax_dcn._core.batch import Batch
-from jax_dcn._core.flops import counted
+from jax_dcn._core.parts import in_parts
 from jax_dcn._static.budget import Budget
 from jax_dcn._static.term import Term
 
@@ -24,7 +24,7 @@ def lower(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, term:
     rule = mlir.lower_fun(evaluate, multiple_results=True)
     # A user's stricter rules of promotion are for their own code, and not for the back ends'.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return counted(term, rule, ctx, *args) if devices == 1 else rule(ctx, *args)
+        return rule(ctx, *args)
 
 
 def _device_count(context: Any) -> int:
@@ -37,8 +37,7 @@ def _device_count(context: Any) -> int:
 
 def flat_shape(term: Term, role: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     """An array's shape, with its axes of pixels, positions or taps merged into one."""
-    tails = {"offsets": 3, "mask": 2, "kernel": 2, "result": 1 + term.spec.has_taps}
-    rank, end = len(term.batch), -tails.get(role, 1)
+    rank, end = len(term.batch), -term.spec.tail(role)
     return (*shape[:rank], math.prod(shape[rank:end]), *shape[end:])
 
 
@@ -47,9 +46,21 @@ def _evaluate(
 ) -> list[jax.Array]:
     if 0 in term.batch or any(0 in array.shape for array in (*args, *avals_out)):
         return [jnp.zeros(aval.shape, aval.dtype) for aval in avals_out]
+    outputs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals_out]
+    return in_parts(functools.partial(_solve, platform, devices), term, args, outputs, devices)
 
+
+def _solve(
+    platform: str | None,
+    devices: int,
+    term: Term,
+    args: Sequence[jax.Array],
+    avals_out: Sequence[jax.ShapeDtypeStruct],
+    parts: Sequence[int],
+) -> list[jax.Array]:
     def solve(arrays: Sequence[jax.Array], budget: Budget) -> list[jax.Array]:
         operands, *factors = term.unflatten(arrays)
+        origin = operands.pop("origin")[0] if "origin" in operands else None
         cotangents = [factor["result"] for factor in factors if "result" in factor]
         problem = Problem(
             dataclasses.replace(term.spec, budget=budget),
@@ -57,6 +68,7 @@ def _evaluate(
             tuple(factor for factor in factors if "result" not in factor),
             cotangents[0] if cotangents else None,
             tuple(term.output_roles),
+            origin,
             is_partitioned=devices > 1,
         )
         found = select.choose(platform, problem).solve(problem)
@@ -70,8 +82,9 @@ def _evaluate(
         jax.ShapeDtypeStruct(flat_shape(term, role, aval.shape), aval.dtype)
         for role, aval in zip(term.output_roles, avals_out, strict=True)
     ]
-    batch = Batch(term.batch, term.input_roles, term.output_roles, outputs, solve)
-    found = batch.on_devices(arrays, term.spec.budget, devices)
+    batch = Batch(term.spec, term.batch, term.input_roles, term.output_roles, outputs, solve)
+    # The parts on one device run side by side, so they share its budget.
+    found = batch.in_parts(parts, arrays, term.spec.budget.shared_by(math.prod(parts) // devices))
     return [
         a.astype(aval.dtype).reshape(aval.shape) for a, aval in zip(found, avals_out, strict=True)
     ]

@@ -1,12 +1,16 @@
-"""Keeps a sharded batch sharded, on explicit and manual meshes."""
+"""Keeps sharded axes sharded, on explicit and manual meshes."""
 
+import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import lax
 
-from jax_dcn._static.spec import Arrays
+from jax_dcn._static.roles import Arrays, offset_groups, position_shape, traits
+from jax_dcn._static.spec import Shards, Spec
 
 
 def vary_together(arrays: Arrays) -> Arrays:
@@ -23,20 +27,77 @@ def vary_together(arrays: Arrays) -> Arrays:
     }
 
 
+def _explicit_mesh(arrays: Any) -> Any:
+    meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays)]
+    return next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if m.explicit_axes), None)
+
+
+def _left_to_compiler(function: Callable[..., jax.Array], mesh: Any, *result: Any) -> Any:
+    sharding = jax.NamedSharding(mesh, jax.P(*result))
+    automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
+    # Residuals must not leave `shard_map` with the inner mesh's types.
+    return jax.checkpoint(automatic, prevent_cse=False) if mesh.manual_axes else automatic
+
+
 def on_any_mesh(function: Callable[..., jax.Array], batch_rank: int) -> Callable[..., jax.Array]:
     """On an explicit mesh, leaves `function` to the compiler, and shards its result by batch."""
 
-    def wrapped(x: Any, *others: Any) -> jax.Array:
-        shardings = [jax.typeof(array).sharding for array in jax.tree.leaves((x, others))]
-        meshes = [jax.sharding.get_abstract_mesh(), *(sharding.mesh for sharding in shardings)]
-        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-        if mesh is None:
-            return function(x, *others)
-        batch = jax.NamedSharding(mesh, jax.P(*shardings[0].spec[:batch_rank]))
-        automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=batch)
-        if mesh.manual_axes:
-            # Residuals must not leave `shard_map` with the inner mesh's types.
-            automatic = jax.checkpoint(automatic, prevent_cse=False)
-        return automatic(x, *others)
+    def wrapped(*arrays: Any) -> jax.Array:
+        if (mesh := _explicit_mesh(arrays)) is None:
+            return function(*arrays)
+        batch = jax.typeof(jax.tree.leaves(arrays)[0]).sharding.spec[:batch_rank]
+        return _left_to_compiler(function, mesh, *batch)(*arrays)
 
     return wrapped
+
+
+def sharded_like_operands(
+    evaluate: Callable[..., jax.Array], spec: Spec, batch_rank: int, arrays: Arrays, *others: Any
+) -> jax.Array:
+    """Calls `evaluate(spec, batch_rank, arrays, *others)`, which applies the primitive.
+
+    On an explicit mesh, the spec then tells the lowering how the work is sharded, and the result is
+    sharded in that way. With a "result" among the arrays, `evaluate` is a transpose: it gives an x
+    if they have none, and otherwise an array for each position.
+    """
+    if (mesh := _explicit_mesh((arrays, others))) is None:
+        return evaluate(spec, batch_rank, arrays, *others)
+    used: set[str] = set()
+
+    def claim(size: Any, *candidates: tuple[jax.Array, int]) -> tuple[Any, int]:
+        """The first sharding of these axes that divides `size`, and its number of shards."""
+        for array, axis in candidates:
+            entry = jax.typeof(array).sharding.spec[axis]
+            names = jax.tree.leaves(entry)
+            count = math.prod(mesh.shape[name] for name in names)
+            if names and used.isdisjoint(names) and size % count == 0:
+                used.update(names)
+                return entry, count
+        return None, 1
+
+    batched = [array for role, array in arrays.items() if role != "kernel"]
+    fields = [array for role, array in arrays.items() if traits(role).per == "position"]
+    batch = [claim(0, *((array, axis) for array in batched))[0] for axis in range(batch_rank)]
+    sizes = dict(enumerate(position_shape(arrays)[batch_rank:], batch_rank))
+    positions = {axis: claim(n, *((f, axis) for f in fields)) for axis, n in sizes.items()}
+    last, channel_shards = (None, 1) if "result" in arrays else claim(*_channel_axes(spec, arrays))
+    result = batch
+    if "x" in arrays:
+        # An x that is sharded in space must be gathered, and its devices then share the positions.
+        for axis in sizes:
+            if positions[axis][0] is None and axis < arrays["x"].ndim - 1:
+                positions[axis] = claim(sizes[axis], (arrays["x"], axis))
+        taps = [None] * (spec.grid.rank if spec.operator == "pool" else spec.has_taps)
+        result = [*batch, *(entry for entry, _ in positions.values()), *taps, last]
+    shards = Shards(tuple(count for _, count in positions.values()), channel_shards)
+    function = functools.partial(evaluate, dataclasses.replace(spec, shards=shards), batch_rank)
+    return _left_to_compiler(function, mesh, *result)(arrays, *others)
+
+
+def _channel_axes(spec: Spec, arrays: Arrays) -> list[Any]:
+    """The number of pieces that the result's channels consist of, and the axes that follow them."""
+    if "kernel" in arrays and spec.feature_groups == 1:
+        return [arrays["kernel"].shape[-1], (arrays["kernel"], -1)]
+    groups = [count for count in (offset_groups(arrays), spec.feature_groups) if count > 1]
+    axes = [(array, traits(role).channel_axis) for role, array in arrays.items()]
+    return [math.gcd(arrays["x"].shape[-1], *groups), *(pair for pair in axes if pair[1])]

@@ -1,17 +1,6 @@
-"""The primitive and its rules, for every operator and every derivative (see `_static.term`).
+"""The primitive and its rules, for every operator and every derivative.
 
-After its batch axes, an array has one of these shapes, with any number of starred axes:
-
-    x (*pixels, C)    offsets (*positions, G, K, D)    kernel (*taps, C / groups, F)
-                      mask (*positions, G, K)          result (*positions, ...)
-
-G and K axes of size 1 are shared, like batch axes of size 1. Nothing is broadcast here.
-
-The operator "pool" has a position for each box, one group, and optional offsets. It adds:
-
-    boxes (*positions, 2 D)    A box's low corner and then its sides, in pixels of its map.
-    x_1, x_2, ...              The further maps. Any map may be a stack: `(images, *space, C)`.
-    sources (*positions, 2)    The int32 image and map that a box reads; if absent, the first.
+`_static.term` derives the rules, and `_static.roles` has the arrays' shapes. Nothing is broadcast.
 """
 
 import dataclasses
@@ -26,7 +15,9 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jax_dcn._core import lowering
 from jax_dcn._core.mesh import vary_together
-from jax_dcn._static.spec import ZERO_BORDERS, Arrays, Spec, kind, offset_groups, position_shape
+from jax_dcn._static.roles import Arrays, kind, offset_groups, position_shape, traits
+from jax_dcn._static.sizes import wide_dtype
+from jax_dcn._static.spec import ZERO_BORDERS, Spec
 from jax_dcn._static.term import Output, Term
 
 deform_p = Primitive("deform")
@@ -34,26 +25,68 @@ deform_p.multiple_results = True
 deform_p.def_impl(functools.partial(xla.apply_primitive, deform_p))
 
 
-def deform(spec: Spec, batch: tuple[int, ...], operands: Arrays) -> jax.Array:
+def _batch_shape(rank: int, arrays: Arrays) -> tuple[int, ...]:
+    shapes = [array.shape[:rank] for array in arrays.values()]
+    batch = tuple(next((n for n in sizes if n != 1), 1) for sizes in zip(*shapes, strict=True))
+    if any(n not in (1, size) for shape in shapes for n, size in zip(shape, batch, strict=True)):
+        raise ValueError(
+            f"The arrays have the batch shapes {shapes}. Each batch axis must match, or have size "
+            "1 to be shared."
+        )
+    return batch
+
+
+def deform(spec: Spec, batch_rank: int, operands: Arrays) -> jax.Array:
+    return _apply(spec, _batch_shape(batch_rank, operands), "result", vary_together(operands))
+
+
+def sample_products(spec: Spec, batch_rank: int, arrays: Arrays) -> jax.Array:
+    """Each sample's dot product with its position's row of "result": `(*batch, *positions, K)`.
+
+    That is the gradient of an aggregation's mask. It comes in the dtype that sums run in.
+    """
+    batch, operands = _batch_shape(batch_rank, arrays), vary_together(arrays)
+    x, rows = operands["x"], operands.pop("result")
+    shape = (*batch, *position_shape(operands)[batch_rank:], 1, spec.grid.tap_count)
+    operands["mask"] = jnp.zeros_like(x, wide_dtype(x.dtype), shape)
+    return _apply(spec, batch, "mask", operands, {"result": rows})[..., 0, :]
+
+
+def deform_adjoint(spec: Spec, batch_rank: int, arrays: Arrays, channels: int) -> jax.Array:
+    """The adjoint of `deform` as a function of an x with `channels`, applied to "result"."""
+    spec.grid.check_size("output_shape", (), (), offset_groups(arrays))
+    batch, operands = _batch_shape(batch_rank, arrays), vary_together(arrays)
+    operands = _without_nan_positions(spec, operands)
+    values = operands.pop("result")
+    values = jnp.broadcast_to(values, (*batch, *values.shape[batch_rank:]))
+    image = jax.typeof(values).update(shape=(*batch, *spec.grid.levels[0].space, channels))
+    adjoint = jax.linear_transpose(lambda x: deform(spec, batch_rank, {"x": x, **operands}), image)
+    return adjoint(values)[0]
+
+
+def _without_nan_positions(spec: Spec, arrays: Arrays) -> Arrays:
+    """The adjoint drops what has a NaN position, but its gradients are samples, which would be NaN.
+
+    An infinite position is dropped by both, unless every axis brings it back to the edge.
+    """
+    is_nan = jnp.isnan(arrays["offsets"]).any(-1)
+    arrays = arrays | {"offsets": jnp.where(is_nan[..., None], jnp.inf, arrays["offsets"])}
+    if set(spec.borders) == {"edge"}:
+        arrays["result"] = jnp.where(is_nan.all((-2, -1))[..., None], 0, arrays["result"])
+        if "kernel" in arrays:
+            mask = arrays.get("mask", jnp.ones((), arrays["offsets"].dtype))
+            arrays["mask"] = jnp.where(is_nan, 0, mask)
+    return arrays
+
+
+def _apply(spec: Spec, batch: tuple[int, ...], role: str, *inputs: Arrays) -> jax.Array:
     for axis, border in enumerate(spec.borders):
         empty = any(level.space[axis] == 0 for level in spec.grid.levels)
-        if empty and border not in ZERO_BORDERS and 0 not in operands["offsets"].shape:
+        if empty and border not in ZERO_BORDERS and 0 not in inputs[0]["offsets"].shape:
             raise ValueError(
                 f"Spatial axis {axis} is empty, so border {border!r} cannot extend it."
             )
-    term = Term(spec, batch, (), (Output("result", batch),))
-    return _bind(term, [vary_together(operands)])["result"]
-
-
-def deform_adjoint(
-    spec: Spec, batch: tuple[int, ...], operands: Arrays, values: jax.Array, shape: tuple[int, ...]
-) -> jax.Array:
-    """The adjoint of `deform` as a function of an x of `shape`, applied to `values`."""
-    operands = vary_together({"result": values, **operands})
-    values = operands.pop("result")
-    image = jax.typeof(values).update(shape=shape)
-    adjoint = jax.linear_transpose(lambda x: deform(spec, batch, {"x": x, **operands}), image)
-    return adjoint(values)[0]
+    return _bind(Term(spec, batch, (), (Output(role, batch),)), inputs)[role]
 
 
 def _bind(like: Term, inputs: Sequence[Arrays]) -> Arrays:
@@ -65,12 +98,8 @@ def _bind(like: Term, inputs: Sequence[Arrays]) -> Arrays:
 @deform_p.def_abstract_eval
 def _abstract_eval(*avals: Any, term: Term) -> list[Any]:
     operands, rank = term.unflatten(avals)[0], len(term.batch)
-    x, grid, positions = operands["x"], term.spec.grid, position_shape(operands)[rank:]
-    # The size is checked here, and not with the other arguments, because vmap enlarges the batch.
-    images, outputs = dict(term.outputs).get("x", x.shape[:rank]), (*term.batch, *positions)
-    if term.spec.operator == "pool":
-        images, outputs = (*images, *x.shape[rank : -grid.rank - 1]), (*outputs, *grid.taps)
-    grid.check_size(images, outputs, offset_groups(operands))
+    x, positions = operands["x"], position_shape(operands)[rank:]
+    term.spec.grid.check_size("x", *term.example_sizes(operands), offset_groups(operands))
     tails = {role: aval.shape[rank:] for role, aval in operands.items()}
     tails["result"] = (*positions, *term.spec.result_tail(operands))
     like = x.update(weak_type=False, sharding=x.sharding.update(spec=jax.P()))
@@ -112,8 +141,9 @@ def _transpose(cotangents: Sequence[Any], *args: Any, term: Term) -> list[Any]:
     unknown = [[role for role in some if ad.is_undefined_primal(some[role])] for some in inputs]
     index, *others = [i for i, roles in enumerate(unknown) if roles]
     wanted = {role: inputs[index][role].aval for role in unknown[index]}
-    linear_sets = ({*term.spec.map_roles}, {"kernel"}, {"mask"})
-    if others or (index == 0 and set(wanted) not in linear_sets):
+    first = next(iter(wanted))
+    alike = {role for role in inputs[0] if kind(role) == kind(first)}
+    if others or (index == 0 and not (traits(first).is_linear and set(wanted) == alike)):
         names = " and ".join(role for roles in unknown for role in roles)
         raise TypeError(
             f"Cannot transpose with respect to {names}: the operator is "

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_dcn._checks import arguments, operands
 from jax_dcn._checks.arguments import Border, Options
-from jax_dcn._core.mesh import on_any_mesh
+from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import deform
 from jax_dcn._static.grid import Grid, Level
 
@@ -62,11 +62,8 @@ def deform_attention(
     grid = Grid.of_points(*map(Level, spaces, counts), normalized=True)
     options = Options(border, implementation, workspace_bytes, reproducible)
     spec = arguments.make_spec("aggregate", grid, options)
-
-    def evaluate(x: jax.Array, offsets: jax.Array, mask: jax.Array) -> jax.Array:
-        return deform(spec, x.shape[:-2], {"x": x, "offsets": offsets, "mask": mask})
-
-    return on_any_mesh(evaluate, value.ndim - 2)(value, points, weights)
+    arrays = {"x": value, "offsets": points, "mask": weights}
+    return sharded_like_operands(deform, spec, value.ndim - 2, arrays)
 
 
 def level_spaces(shapes: Any) -> tuple[tuple[Any, ...], ...]:
@@ -107,7 +104,7 @@ def _check_arrays(value: jax.Array, spaces: Shapes, points: jax.Array, weights: 
                 f"{layout} with {at + 3 + len(tail)} axes. All levels' points share the K axis."
             )
         operands.require_static(name, field, shape[at + 1 :], "heads and points")
-        if not operands.broadcasts(shape[:at], batch):
+        if not operands.batches_fit(shape[:at], batch):
             raise ValueError(
                 f"{name} has shape {shape}, but value has the batch shape {batch}. Each batch axis "
                 "must match, or have size 1 to be shared."

@@ -10,11 +10,12 @@ from jax.typing import ArrayLike
 from jax_dcn._checks import arguments as _arguments
 from jax_dcn._checks import operands as _operands
 from jax_dcn._checks.arguments import Border, Options, Padding, PerAxis
-from jax_dcn._core.mesh import on_any_mesh
+from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import deform
 from jax_dcn._static.grid import Window
+from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import wide_dtype
-from jax_dcn._static.spec import Arrays, Operator, Spec
+from jax_dcn._static.spec import Operator, Spec
 
 
 def deform_conv(
@@ -209,21 +210,20 @@ def _apply(
     fields = _operands.fields(x, offsets, mask, window)
     batch_rank = x.ndim - window.rank - 1
 
-    def evaluate(x: jax.Array, fields: Arrays, kernel: Any, bias: Any) -> jax.Array:
-        operands = {"x": x, **fields}
-        if kernel is not None:
-            dtype = promoted_dtype(x, kernel)
-            kernel = jnp.expand_dims(kernel.astype(dtype), range(batch_rank))
-            operands |= {"x": x.astype(dtype), "kernel": kernel}
-        return with_bias(deform(spec, x.shape[:batch_rank], operands), bias)
+    def evaluate(spec: Spec, batch_rank: int, operands: Arrays, bias: Any) -> jax.Array:
+        if "kernel" in operands:
+            operands = promoted(operands, "x", batch_rank)
+        return with_bias(deform(spec, batch_rank, operands), bias)
 
-    return on_any_mesh(evaluate, batch_rank)(x, fields, kernel, bias)
+    operands = {"x": x, **fields} | ({} if kernel is None else {"kernel": kernel})
+    return sharded_like_operands(evaluate, spec, batch_rank, operands, bias)
 
 
-def promoted_dtype(x: jax.Array, kernel: jax.Array) -> jnp.dtype:
-    """The result's dtype, by JAX's standard promotion even where the user has chosen strict."""
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.promote_types(x.dtype, kernel.dtype)
+def promoted(arrays: Arrays, role: str, batch_rank: int) -> Arrays:
+    """With `role` and the kernel in their common dtype, and the kernel shared by the batch."""
+    dtype = _operands.promoted_dtype(arrays[role], arrays["kernel"])
+    kernel = jnp.expand_dims(arrays["kernel"].astype(dtype), range(batch_rank))
+    return arrays | {role: arrays[role].astype(dtype), "kernel": kernel}
 
 
 def with_bias(result: jax.Array, bias: jax.Array | None) -> jax.Array:

@@ -1,5 +1,6 @@
-"""What is in use on this machine, and why."""
+"""Which implementation is in use, why, and how to choose another."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 
@@ -36,6 +37,29 @@ class BackendInfo:
         return "\n".join(lines + [f"{name} kernels: {text}" for name, text in self.kernels.items()])
 
 
+def default_implementation(implementation: str | None) -> contextlib.AbstractContextManager[None]:
+    """Sets what `implementation=None` means inside a `with` block, in this thread.
+
+    It also reaches the stand-ins, which have no such option, and overrides the environment variable
+    `JAX_DCN_IMPLEMENTATION`. `jax.jit` compiles a function again for each value.
+
+    Args:
+        implementation: `"jnp"`, `"ffi"` or `"auto"`, as in `deform_conv`. `None` undoes an outer
+            block.
+
+    Returns:
+        A context manager.
+
+    Examples:
+        >>> import jax_dcn
+        >>> with jax_dcn.default_implementation("jnp"):
+        ...     jax_dcn.backend_info().reason
+        'default_implementation is jnp.'
+    """
+    arguments.one_of("implementation", implementation, select.CANDIDATES)
+    return arguments.block_implementation(implementation)
+
+
 def _default_platform() -> str:
     client = jax.devices()[0].client
     if client.platform != "gpu":
@@ -58,14 +82,15 @@ def backend_info(implementation: str | None = None) -> BackendInfo:
         'jnp'
     """
     arguments.one_of("implementation", implementation, select.CANDIDATES)
-    platform, requested = _default_platform(), implementation or arguments.default_implementation()
+    platform = _default_platform()
+    requested = implementation or arguments.implementation_by_default()
     used = "ffi" if requested == "ffi" else select.loaded(platform, requested)[0].implementation
     if missing := select.missing_kernels(platform, requested):
         reason = missing
     elif requested:
-        reason = (
-            f"{'implementation' if implementation else 'JAX_DCN_IMPLEMENTATION'} is {requested}."
-        )
+        in_block = arguments.block_implementation.value
+        source = "default_implementation" if in_block else arguments.IMPLEMENTATION_VARIABLE
+        reason = f"{'implementation' if implementation else source} is {requested}."
     else:
         unused = used != "ffi" and not modules.why_unusable(platform)
         reason = "it is the default there." + " implementation='auto' is faster." * unused

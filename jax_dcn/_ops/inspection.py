@@ -12,8 +12,8 @@ from jax_dcn._checks import arguments as _arguments
 from jax_dcn._checks import operands as _operands
 from jax_dcn._checks.arguments import Padding, PerAxis
 from jax_dcn._static.grid import Window
+from jax_dcn._static.roles import Arrays, offset_groups
 from jax_dcn._static.sizes import wide_dtype
-from jax_dcn._static.spec import Arrays, offset_groups
 
 
 def checked_fields(

@@ -8,10 +8,12 @@ from jax.typing import ArrayLike
 
 from jax_dcn._checks import arguments, operands
 from jax_dcn._checks.arguments import Border, Options
-from jax_dcn._core.mesh import on_any_mesh
+from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import deform
+from jax_dcn._ops.fill import checked_fill, filled
 from jax_dcn._static.grid import Grid, Level
-from jax_dcn._static.spec import INTERPOLATIONS, Arrays, Spec
+from jax_dcn._static.roles import Arrays
+from jax_dcn._static.spec import INTERPOLATIONS, Spec
 
 
 def sample_points(
@@ -20,6 +22,7 @@ def sample_points(
     *,
     interpolation: str = "linear",
     border: Border = "zeros",
+    fill_value: ArrayLike = 0,
     implementation: str | None = None,
     workspace_bytes: int | None = None,
     reproducible: bool = False,
@@ -31,8 +34,10 @@ def sample_points(
         points: `(*batch, *any, D)`, in pixels and in axis order (y, x). Pixel centres are at whole
             numbers. Batch axes of size 1 broadcast.
         interpolation: `"linear"`; `"nearest"`, which rounds half to even and has zero gradients for
-            the points; or `"cubic"`, Keys' kernel with a = -0.75.
+            the points; `"cubic"`, Keys' kernel with a = -0.75; or `"bspline"`, for which `x` holds
+            the coefficients of a cubic B-spline.
         border: What lies outside the image, as in `deform_conv`.
+        fill_value: The pixels outside the image, on axes whose border is zeros. It may be traced.
         implementation: Chooses jnp or the compiled kernels, as in `deform_conv`.
         workspace_bytes: Bounds the temporary memory, as in `deform_conv`.
         reproducible: Makes gradients bit-identical from run to run on one device.
@@ -47,9 +52,10 @@ def sample_points(
         [[3.0]]
     """
     x = operands.image(x, interpolation)
-    points, space = _checked(x, "points", points, "*any")
+    points, space = checked_field(x, "points", points, "*any")
     options = Options(border, implementation, workspace_bytes, reproducible)
-    return sample(sampling_spec(Grid.of_points(Level(space, 1)), options, interpolation), x, points)
+    spec = sampling_spec(Grid.of_points(Level(space, 1)), options, interpolation)
+    return sample(spec, x, points, checked_fill(fill_value, x.dtype, spec))
 
 
 def warp(
@@ -58,6 +64,7 @@ def warp(
     *,
     interpolation: str = "linear",
     border: Border = "zeros",
+    fill_value: ArrayLike = 0,
     implementation: str | None = None,
     workspace_bytes: int | None = None,
     reproducible: bool = False,
@@ -70,8 +77,9 @@ def warp(
         x: `(*batch, *space, C)`. Nearest sampling also takes integers and booleans, exactly.
         flow: `(*batch, *space, D)`, in pixels and in axis order (dy, dx). Batch axes of size 1
             broadcast.
-        interpolation: `"linear"`, `"nearest"` or `"cubic"`, as in `sample_points`.
+        interpolation: As in `sample_points`.
         border: What lies outside the image, as in `deform_conv`.
+        fill_value: The pixels outside the image, as in `sample_points`.
         implementation: Chooses jnp or the compiled kernels, as in `deform_conv`.
         workspace_bytes: Bounds the temporary memory, as in `deform_conv`.
         reproducible: Makes gradients bit-identical from run to run on one device.
@@ -88,12 +96,13 @@ def warp(
     x = operands.image(x, interpolation)
     flow, grid = checked_flow(x, flow)
     options = Options(border, implementation, workspace_bytes, reproducible)
-    return sample(sampling_spec(grid, options, interpolation), x, flow)
+    spec = sampling_spec(grid, options, interpolation)
+    return sample(spec, x, flow, checked_fill(fill_value, x.dtype, spec))
 
 
 def checked_flow(x: jax.Array, flow: ArrayLike) -> tuple[jax.Array, Grid]:
     """The checked flow, and a grid whose one tap lies on the output's own pixel."""
-    flow, space = _checked(x, "flow", flow, "*space")
+    flow, space = checked_field(x, "flow", flow, "*space")
     if flow.ndim != x.ndim or flow.shape[-len(space) - 1 : -1] != space:
         raise ValueError(
             f"flow has shape {flow.shape}; for x {x.shape}, expected (*batch, *space, D) = "
@@ -102,7 +111,7 @@ def checked_flow(x: jax.Array, flow: ArrayLike) -> tuple[jax.Array, Grid]:
     return flow, arguments.make_window(space, (1,) * len(space), 1, 0, 1).grid
 
 
-def _checked(
+def checked_field(
     x: jax.Array, name: str, value: ArrayLike, middle: str
 ) -> tuple[jax.Array, tuple[int, ...]]:
     field = operands.float_array(name, value)
@@ -112,11 +121,12 @@ def _checked(
         raise ValueError(f"{name} has shape {field.shape}; expected {layout}.{first}")
     space = operands.spatial_shape(x, field.shape[-1])
     batch = x.shape[: -len(space) - 1]
-    if not operands.broadcasts(field.shape[:-1][: len(batch)], batch):
+    if not operands.batches_fit(field.shape[:-1][: len(batch)], batch):
         raise ValueError(
             f"{name} has shape {field.shape}; expected {layout}. With D = {len(space)}, x "
             f"{x.shape} has the batch shape {batch}. Each batch axis must match, or have size 1 to "
-            "be shared; x must have its channels last."
+            f"be shared: to read every image at the same {name}, pass {name}[None]. x must have "
+            "its channels last."
         )
     return field, space
 
@@ -124,7 +134,7 @@ def _checked(
 def sampling_spec(grid: Grid, options: Options, interpolation: Any) -> Spec:
     arguments.one_of("interpolation", interpolation, INTERPOLATIONS)
     spec = arguments.make_spec("aggregate", grid, options, interpolation=interpolation)
-    if interpolation == "cubic" and "open" in spec.borders:
+    if spec.is_separable and "open" in spec.borders:
         raise ValueError(
             "border='open' gives no gradient from a pixel or more outside the image, where a cubic "
             "sample still has a value. Use border='zeros', which has the same values."
@@ -137,10 +147,10 @@ def as_offsets(spec: Spec, field: jax.Array) -> Arrays:
     return {"offsets": (lax.stop_gradient(field) if spec.nearest else field)[..., None, None, :]}
 
 
-def sample(spec: Spec, x: jax.Array, field: jax.Array) -> jax.Array:
-    batch_rank = x.ndim - spec.grid.rank - 1
+def sample(spec: Spec, x: jax.Array, field: jax.Array, fill: jax.Array | None) -> jax.Array:
+    def evaluate(spec: Spec, batch_rank: int, arrays: Arrays, fill: jax.Array | None) -> jax.Array:
+        found = deform(spec, batch_rank, arrays)
+        return found if fill is None else filled(spec, found, arrays["offsets"][..., 0, :], fill)
 
-    def evaluate(x: jax.Array, field: jax.Array) -> jax.Array:
-        return deform(spec, x.shape[:batch_rank], {"x": x, **as_offsets(spec, field)})
-
-    return on_any_mesh(evaluate, batch_rank)(x, field)
+    arrays = {"x": x, **as_offsets(spec, field)}
+    return sharded_like_operands(evaluate, spec, x.ndim - spec.grid.rank - 1, arrays, fill)

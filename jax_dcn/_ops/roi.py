@@ -11,14 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_dcn._backends.locate import rounded_product
 from jax_dcn._checks import arguments, operands
 from jax_dcn._checks.arguments import Options, PerAxis
-from jax_dcn._core.mesh import on_any_mesh
+from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import deform
+from jax_dcn._geometry import rounded_product
 from jax_dcn._static.grid import Grid
+from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import MAX_EXTENT, wide_dtype
+from jax_dcn._static.spec import Spec
 
+_MOST_BIN_SAMPLES = 2**24  # The jnp path lists the samples of a bin together.
 _LAYOUT = "(*batch, R, 2 * D), with two corners on x's 1, 2 or 3 spatial axes"
 
 
@@ -77,7 +80,7 @@ def roi_align(
         offsets = operands.float_array("offsets", offsets)
         _check_offsets(offsets, maps[0].shape[: -rank - 1], (boxes.shape[-2], *pooling.size, rank))
     levels = _checked_levels(levels, maps, boxes)
-    return on_any_mesh(pooling.apply, boxes.ndim - 2)(maps, boxes, offsets, levels)
+    return pooling.apply(maps, boxes, offsets, levels)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +124,11 @@ class Pooling:
             raise ValueError(
                 f"sampling_ratio is {ratio}; expected at least 1, or None for adaptive sampling."
             )
+        if ratio is not None and ratio**rank > _MOST_BIN_SAMPLES:
+            raise ValueError(
+                f"sampling_ratio is {ratio}, which gives each bin more than 2**24 samples. Lower "
+                "it, or pass None to follow each bin's size."
+            )
         if not isinstance(aligned, bool | np.bool_):
             raise TypeError(f"aligned is {aligned!r}; expected True or False.")
         arguments.check_options(options, rank)
@@ -140,22 +148,28 @@ class Pooling:
         With `images`, each map is a stack of images, and `images` has each box's index in the
         stack.
         """
-        rank, batch = len(self.size), maps[0].shape[: boxes.ndim - 2]
+        rank, batch_rank = len(self.size), boxes.ndim - 2
         dtype = wide_dtype(*(array.dtype for array in jax.tree.leaves((maps, boxes, offsets))))
         grid = Grid.of_boxes([x.shape[-rank - 1 : -1] for x in maps], self.size)
         spec = arguments.make_spec("pool", grid, self.options, sampling_ratio=self.ratio)
-        arrays = dict(zip(spec.map_roles, maps, strict=True))
-        arrays["boxes"] = self._in_pixels(boxes.astype(dtype), levels)
-        if offsets is not None:
-            arrays["offsets"] = offsets.reshape(
-                *offsets.shape[: -rank - 1], 1, grid.tap_count, rank
-            )
-        if levels is not None or images is not None:
-            like: Any = images if levels is None else levels
-            named = [jnp.zeros_like(like) if index is None else index for index in (images, levels)]
-            arrays["sources"] = jnp.stack(named, -1)
-        pooled = deform(spec, batch, arrays)
-        return pooled.reshape(*pooled.shape[:-2], *self.size, pooled.shape[-1])
+
+        def evaluate(
+            spec: Spec, batch_rank: int, given: Arrays, offsets: Any, levels: Any, images: Any
+        ) -> Any:
+            arrays = given | {"boxes": self._in_pixels(given["boxes"].astype(dtype), levels)}
+            if offsets is not None:
+                shape = (*offsets.shape[: -rank - 1], 1, grid.tap_count, rank)
+                arrays["offsets"] = offsets.reshape(shape)
+            if levels is not None or images is not None:
+                like = images if levels is None else levels
+                named = [jnp.zeros_like(like) if one is None else one for one in (images, levels)]
+                arrays["sources"] = jnp.stack(named, -1)
+            ordered = {role: arrays.pop(role) for role in spec.map_roles} | arrays
+            pooled = deform(spec, batch_rank, ordered)
+            return pooled.reshape(*pooled.shape[:-2], *self.size, pooled.shape[-1])
+
+        given = dict(zip(spec.map_roles, maps, strict=True)) | {"boxes": boxes}
+        return sharded_like_operands(evaluate, spec, batch_rank, given, offsets, levels, images)
 
     def _in_pixels(self, boxes: jax.Array, levels: Any) -> jax.Array:
         """The low corners and the sides, rounded as torchvision rounds them."""
@@ -191,7 +205,9 @@ def _checked_levels(levels: Any, maps: Sequence[jax.Array], boxes: jax.Array) ->
             raise ValueError(f"x has {len(maps)} maps, so levels must name each box's map.")
         return None
     levels, batch = operands.integer_array("levels", levels), maps[0].shape[: boxes.ndim - 2]
-    if levels.shape[-1:] != boxes.shape[-2:-1] or not operands.broadcasts(levels.shape[:-1], batch):
+    if levels.shape[-1:] != boxes.shape[-2:-1] or not operands.batches_fit(
+        levels.shape[:-1], batch
+    ):
         raise ValueError(
             f"levels has shape {levels.shape}; expected (*batch, R) = {(*batch, boxes.shape[-2])}."
         )
@@ -210,7 +226,7 @@ def _rank_of(boxes: jax.Array) -> int:
 def _check_batch(x: jax.Array, boxes: jax.Array) -> None:
     rank = _rank_of(boxes)
     operands.spatial_shape(x, rank)
-    if not operands.broadcasts(boxes.shape[:-2], x.shape[: -rank - 1]):
+    if not operands.batches_fit(boxes.shape[:-2], x.shape[: -rank - 1]):
         raise ValueError(
             f"boxes has shape {boxes.shape}; expected {_LAYOUT}. With D = {rank}, x {x.shape} has "
             f"the batch shape {x.shape[: -rank - 1]}. Each batch axis must match, or have size 1 "
@@ -220,7 +236,7 @@ def _check_batch(x: jax.Array, boxes: jax.Array) -> None:
 
 def _check_offsets(offsets: jax.Array, batch: tuple[int, ...], tail: Sequence[int]) -> None:
     shape, at = offsets.shape, len(batch)
-    if shape[at:] != tail or not operands.broadcasts(shape[:at], batch):
+    if shape[at:] != tail or not operands.batches_fit(shape[:at], batch):
         first = shape[at:] == (tail[0], tail[-1], *tail[1:-1]) != tail
         raise ValueError(
             f"offsets has shape {shape}; expected (*batch, R, *output_size, D) = {(*batch, *tail)}."

@@ -1,5 +1,6 @@
 """Splatting: the adjoints of `warp` and `sample_points`."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -7,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jax_dcn._checks import arguments, operands
 from jax_dcn._checks.arguments import Border, Options
-from jax_dcn._core.mesh import on_any_mesh
+from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import deform_adjoint
 from jax_dcn._ops.points import as_offsets, checked_flow, sampling_spec
 from jax_dcn._static.grid import Grid, Level
@@ -32,7 +33,7 @@ def splat(
         x: `(*batch, *space, C)`.
         flow: `(*batch, *space, D)`, in pixels and in axis order (dy, dx). Batch axes of size 1
             broadcast.
-        interpolation: `"linear"`, `"nearest"` or `"cubic"`, as in `sample_points`.
+        interpolation: As in `sample_points`.
         border: With `"zeros"`, what lands outside the image is dropped. With another rule, it is
             added to the pixel that `warp` would read there.
         implementation: Chooses jnp or the compiled kernels, as in `deform_conv`.
@@ -74,7 +75,7 @@ def splat_points(
             broadcast. A value whose point is NaN is added nowhere.
         output_shape: `(*batch, *space)`, the result's shape without its channels. For values of
             `(Q, C)` or `(N, Q, C)`, the spatial size alone is enough.
-        interpolation: `"linear"`, `"nearest"` or `"cubic"`, as in `sample_points`.
+        interpolation: As in `sample_points`.
         border: Where a point outside the image lands, as in `splat`.
         implementation: Chooses jnp or the compiled kernels, as in `deform_conv`.
         workspace_bytes: Bounds the temporary memory, as in `deform_conv`.
@@ -101,8 +102,10 @@ def splat_points(
     batch_rank = max(0, len(output_shape) - rank) if arguments.is_sequence(output_shape) else 0
     sizes = arguments.output_sizes(output_shape, batch_rank + rank)
     if not batch_rank and values.ndim == 3:
-        batch_rank, sizes = 1, (values.shape[0], *sizes)
-    batch = values.shape[:-1][:batch_rank]
+        batch_rank = 1
+    pairs = zip(values.shape[:-1][:batch_rank], points.shape, strict=False)
+    batch = tuple(other if own == 1 else own for own, other in pairs)
+    sizes = sizes if len(sizes) > rank else (*batch, *sizes)
     if batch != sizes[:-rank] or (not batch and values.ndim > 3):
         raise ValueError(
             f"output_shape is {output_shape!r}, but must say which axes of values {values.shape} "
@@ -110,7 +113,7 @@ def splat_points(
             "batch, reshape the values to (Q, C) and the points to (Q, D)."
         )
     same_points = points.shape[batch_rank:-1] == values.shape[batch_rank:-1]
-    if not (same_points and operands.broadcasts(points.shape[:batch_rank], batch)):
+    if not (same_points and operands.batches_fit(points.shape[:batch_rank], batch)):
         raise ValueError(
             f"points has shape {points.shape}; expected a point for each value, "
             f"{(*values.shape[:-1], rank)}. Only a batch axis may have size 1, to be shared."
@@ -121,9 +124,6 @@ def splat_points(
 
 
 def _splat(spec: Spec, batch_rank: int, values: jax.Array, field: jax.Array) -> jax.Array:
-    def evaluate(values: jax.Array, field: jax.Array) -> jax.Array:
-        batch = values.shape[:batch_rank]
-        shape = (*batch, *spec.grid.levels[0].space, values.shape[-1])
-        return deform_adjoint(spec, batch, as_offsets(spec, field), values, shape)
-
-    return on_any_mesh(evaluate, batch_rank)(values, field)
+    evaluate = functools.partial(deform_adjoint, channels=values.shape[-1])
+    arrays = {"result": values, **as_offsets(spec, field)}
+    return sharded_like_operands(evaluate, spec, batch_rank, arrays)

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_dcn._checks import arguments, operands
 from jax_dcn._checks.arguments import Border, Options, Padding, PerAxis
-from jax_dcn._core.mesh import on_any_mesh
+from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import deform_adjoint
-from jax_dcn._ops.conv import promoted_dtype, with_bias
+from jax_dcn._ops.conv import promoted, with_bias
 from jax_dcn._static.grid import Window
-from jax_dcn._static.spec import Arrays
+from jax_dcn._static.roles import Arrays
+from jax_dcn._static.spec import Spec
 
 
 def deform_conv_transpose(
@@ -93,13 +93,12 @@ def deform_conv_transpose(
                 "feature (the kernel's last axis but one, times feature_group_count)."
             )
 
-    def evaluate(x: jax.Array, fields: Arrays, kernel: jax.Array, bias: Any) -> jax.Array:
-        batch, dtype = x.shape[:batch_rank], promoted_dtype(x, kernel)
-        kernel = jnp.expand_dims(kernel.astype(dtype), range(batch_rank))
-        arrays, shape = {"kernel": kernel, **fields}, (*batch, *sizes, features)
-        return with_bias(deform_adjoint(spec, batch, arrays, x.astype(dtype), shape), bias)
+    def evaluate(spec: Spec, batch_rank: int, arrays: Arrays, bias: Any) -> jax.Array:
+        arrays = promoted(arrays, "result", batch_rank)
+        return with_bias(deform_adjoint(spec, batch_rank, arrays, features), bias)
 
-    return on_any_mesh(evaluate, batch_rank)(x, fields, kernel, bias)
+    arrays = {"result": x, "kernel": kernel, **fields}
+    return sharded_like_operands(evaluate, spec, batch_rank, arrays, bias)
 
 
 def _check_kernel(x: jax.Array, kernel: jax.Array, groups: int) -> None:

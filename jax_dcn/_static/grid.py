@@ -43,6 +43,18 @@ class Grid:
         return cls(levels, ones, (*ones[1:], count), zeros, zeros, zeros, normalized)
 
     @classmethod
+    def of_windows(
+        cls,
+        space: tuple[int, ...],
+        taps: tuple[int, ...],
+        pad_low: tuple[int, ...],
+        dilation: tuple[int, ...],
+    ) -> "Grid":
+        """A grid whose offsets are positions, with a window of taps around each."""
+        points = cls.of_points(Level(space, math.prod(taps)))
+        return dataclasses.replace(points, taps=taps, pad_low=pad_low, dilation=dilation)
+
+    @classmethod
     def of_boxes(cls, spaces: Sequence[tuple[int, ...]], bins: tuple[int, ...]) -> "Grid":
         """The grid of RoIAlign, whose taps are a box's bins. They all read the box's own level."""
         levels = (Level(space, math.prod(bins)) for space in spaces)
@@ -61,8 +73,10 @@ class Grid:
         """The grid's sizes that may be symbolic."""
         return [*(size for level in self.levels for size in level.space), *self.out, *self.pad_low]
 
-    def check_size(self, images: Sequence[Any], positions: Sequence[Any], groups: int) -> None:
-        """Raises if a call is too large for 32-bit indices.
+    def index_counts(
+        self, images: Sequence[Any], positions: Sequence[Any], groups: int
+    ) -> tuple[int, int]:
+        """The two numbers that must fit 32-bit indices: the rows of x, and the output positions.
 
         `images` are the sizes of the axes that count the images of x, and `positions` of those that
         count all output positions.
@@ -72,17 +86,21 @@ class Grid:
             return math.prod(filter(is_static, sizes))
 
         pixels = sum(product([size + 3 for size in level.space]) for level in self.levels)
-        for count, what in (
-            (
-                product(images) * groups * pixels,
-                "images x offset groups x pixels, counting a border of 3 on each axis",
-            ),
-            (product(positions), "images x output positions or bins"),
-        ):
+        return product(images) * groups * pixels, product(positions)
+
+    def check_size(
+        self, name: str, images: Sequence[Any], positions: Sequence[Any], groups: int
+    ) -> None:
+        """Raises if one example of a batch is too large for 32-bit indices."""
+        counted = (
+            "offset groups x pixels, counting a border of 3 on each axis,",
+            "output positions or bins",
+        )
+        for what, count in zip(counted, self.index_counts(images, positions, groups), strict=True):
             if count > MAX_INDEX:
                 raise ValueError(
-                    f"x is too large for one call: {what} is {count}, and the limit is 2**31 - 1. "
-                    "Split the batch, with jax.lax.map or jax.shard_map for instance."
+                    f"{name} is too large: one example's {what} come to {count}, and the limit is "
+                    "2**31 - 1. Split it into several examples."
                 )
 
 

@@ -2,28 +2,32 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal
-
-import jax
+from typing import Any, Literal, NamedTuple
 
 from jax_dcn._static.budget import Budget
 from jax_dcn._static.grid import Grid
+from jax_dcn._static.roles import map_roles, traits
 
 # "conv" multiplies the samples by a kernel, "sample" returns them, and "aggregate" sums them over
 # the taps. "pool" is RoIAlign: it averages the samples in each bin, and counts a box as an output
 # position and its bins as taps.
 Operator = Literal["conv", "sample", "aggregate", "pool"]
-# Arrays by role, such as "x" or "result", or their tangents or cotangents. `_core.primitive` lists
-# the roles with their shapes.
-Arrays = dict[str, jax.Array]
 
 # The compiled kernels and exported programs number the border rules in this order.
 BORDERS = ("zeros", "open", "edge", "reflect", "symmetric", "wrap")
 # The rules by which a pixel outside the image is zero.
 ZERO_BORDERS = BORDERS[:2]
-INTERPOLATIONS = ("linear", "nearest", "cubic")
+# For each interpolation, the pixels that a sample reads on each axis.
+INTERPOLATIONS = {"linear": 2, "nearest": 1, "cubic": 4, "bspline": 4}
 # The parameter of Keys' cubic kernel, as in PyTorch.
 KEYS_A = -0.75
+
+
+class Shards(NamedTuple):
+    """Among how many devices an explicit mesh divides each axis of positions, and the channels."""
+
+    positions: tuple[int, ...]
+    channels: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +42,12 @@ class Spec:
     reproducible: bool
     feature_groups: int = 1
     precision: Any = None
-    # With "nearest" the offsets must not be differentiated. "cubic" needs a single tap and group,
-    # and so does "spline", which weights the same pixels as the coefficients of a cubic B-spline.
+    # With "nearest" the offsets must not be differentiated. "cubic" and "bspline" need a single tap
+    # and group.
     interpolation: str = "linear"
     # For "pool": a bin's samples on each axis, or None for its size in pixels, rounded up.
     sampling_ratio: int | None = None
+    shards: Shards | None = None  # None if the operands' types do not say.
 
     @property
     def nearest(self) -> bool:
@@ -51,7 +56,7 @@ class Spec:
     @property
     def is_separable(self) -> bool:
         """Whether an output reads a whole rectangle of pixels, with a weight for each axis."""
-        return self.operator == "pool" or self.interpolation in ("cubic", "spline")
+        return self.operator == "pool" or INTERPOLATIONS[self.interpolation] > 2
 
     @property
     def has_taps(self) -> bool:
@@ -67,8 +72,11 @@ class Spec:
     @property
     def map_roles(self) -> list[str]:
         """The roles of the arrays of pixels. Only "pool" has one for each level."""
-        count = len(self.grid.levels) if self.operator == "pool" else 1
-        return ["x", *(f"x_{level}" for level in range(1, count))]
+        return map_roles(len(self.grid.levels) if self.operator == "pool" else 1)
+
+    def tail(self, role: str) -> int:
+        """The axes that an array has after those of its pixels, positions or taps."""
+        return traits(role).tail + (role == "result" and self.has_taps)
 
     def result_tail(self, operands: Mapping[str, Any]) -> tuple[int, ...]:
         """The result's shape at one output position."""
@@ -76,21 +84,3 @@ class Spec:
             return operands["kernel"].shape[-1:]
         channels = operands["x"].shape[-1]
         return (self.grid.tap_count, channels) if self.has_taps else (channels,)
-
-
-def kind(role: str) -> str:
-    """The role itself, or "x" for any map of a pyramid: an operator is linear in them together."""
-    return role.partition("_")[0]
-
-
-def position_shape(operands: Mapping[str, Any]) -> tuple[int, ...]:
-    """The batch axes and the axes of output positions."""
-    if "boxes" in operands:
-        return operands["boxes"].shape[:-1]
-    return operands["offsets"].shape[:-3]
-
-
-def offset_groups(operands: Mapping[str, Any]) -> int:
-    """The number G of offset groups. The offsets or the mask may have one group for all."""
-    groups = operands["offsets"].shape[-3] if "offsets" in operands else 1
-    return max(groups, operands["mask"].shape[-2]) if "mask" in operands else groups

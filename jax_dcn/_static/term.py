@@ -19,9 +19,10 @@ examples, and so an output of size 1 is their sum.
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+from jax_dcn._static.roles import position_shape
 from jax_dcn._static.spec import Spec
 
 T = TypeVar("T")
@@ -48,6 +49,14 @@ class Term:
     @property
     def output_roles(self) -> list[str]:
         return [output.role for output in self.outputs]
+
+    def example_sizes(self, operands: Mapping[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The sizes of the axes that count one example's images, and its positions or bins."""
+        rank, grid = len(self.batch), self.spec.grid
+        positions = position_shape(operands)[rank:]
+        if self.spec.operator != "pool":
+            return (), positions
+        return operands["x"].shape[rank : -grid.rank - 1], (*positions, *grid.taps)
 
     def unflatten(self, args: Sequence[T]) -> list[dict[str, T]]:
         """The operands, then the factors."""

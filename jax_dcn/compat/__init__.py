@@ -1,5 +1,6 @@
 """Other frameworks' sampling operators, with their arguments, and converters for layouts."""
 
+from jax_dcn.compat._affine import torch_affine_grid
 from jax_dcn.compat._frameworks import (
     mmcv_deform_conv2d,
     mmcv_modulated_deform_conv2d,
@@ -21,7 +22,7 @@ from jax_dcn.compat._layouts import (
     offsets_to_packed,
     offsets_to_standard,
 )
-from jax_dcn.compat._ndimage import map_coordinates
+from jax_dcn.compat._ndimage import map_coordinates, spline_filter
 from jax_dcn.compat._roi import (
     mmcv_deform_roi_pool,
     torchvision_multi_scale_roi_align,
@@ -55,6 +56,8 @@ __all__ = [
     "onnx_deform_conv",
     "onnx_grid_sample",
     "paddle_deform_conv2d",
+    "spline_filter",
+    "torch_affine_grid",
     "torch_grid_sample",
     "torch_interpolate",
     "torchvision_deform_conv2d",

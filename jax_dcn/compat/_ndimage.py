@@ -1,9 +1,8 @@
-"""`jax.scipy.ndimage.map_coordinates`, with SciPy's cubic B-spline as well."""
+"""`jax.scipy.ndimage.map_coordinates`, with SciPy's cubic B-spline and its `spline_filter`."""
 
 import dataclasses
 import functools
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +14,10 @@ from jax.typing import ArrayLike
 
 from jax_dcn._checks import arguments
 from jax_dcn._checks.arguments import Options
-from jax_dcn._layers.borders import extended
-from jax_dcn._ops.points import sample
+from jax_dcn._checks.operands import as_array
+from jax_dcn._ops.extend import extended
+from jax_dcn._ops.fill import is_plain_zero
+from jax_dcn._ops.points import sample, sampling_spec
 from jax_dcn._static.grid import Grid, Level
 from jax_dcn._static.sizes import is_static, wide_dtype
 from jax_dcn._static.spec import Spec
@@ -29,7 +30,9 @@ _BORDERS = {
     "mirror": "reflect",
     "reflect": "symmetric",
 }
-_INTERPOLATIONS = {0: "nearest", 1: "linear", 3: "spline"}
+# With these rules, the coefficients keep changing outside the array. The others' are periodic.
+_ENDLESS = ("zeros", "edge")
+_INTERPOLATIONS = {0: "nearest", 1: "linear", 3: "bspline"}
 # A pixel's share of the spline's coefficient that lies j pixels away is sqrt(3) * _POLE ** j.
 _POLE = math.sqrt(3) - 2
 
@@ -40,6 +43,8 @@ def map_coordinates(
     order: int,
     mode: str = "constant",
     cval: ArrayLike = 0.0,
+    *,
+    prefilter: bool = True,
 ) -> jax.Array:
     """`jax.scipy.ndimage.map_coordinates`, for up to three axes, and with `order=3`.
 
@@ -51,6 +56,8 @@ def map_coordinates(
         mode: `"constant"`, `"nearest"`, `"wrap"`, `"mirror"` or `"reflect"`, as in JAX. SciPy calls
             the first `"grid-constant"` and the third `"grid-wrap"`.
         cval: The pixels outside the array, for `"constant"`.
+        prefilter: At order 3, `False` says that `input` already holds the spline's coefficients,
+            such as those of `spline_filter`.
 
     Returns:
         An array with the coordinates' shape and the dtype of `input`. Integers are rounded.
@@ -62,7 +69,9 @@ def map_coordinates(
         >>> [round(map_coordinates(wave, [0.5], order, "wrap").item(), 4) for order in (0, 1, 3)]
         [1.0, 0.5, 0.6875]
     """
-    x, lines = jnp.asarray(input), [jnp.asarray(line) for line in coordinates]  # type: ignore[union-attr]
+    x, lines = as_array(input), [as_array(line) for line in coordinates]  # type: ignore[union-attr]
+    if any(line.dtype.kind == "c" for line in lines):
+        raise TypeError("coordinates are complex; expected real positions.")
     if len(lines) != x.ndim:
         raise ValueError(
             f"coordinates has {len(lines)} arrays; expected one for each axis of input {x.shape}."
@@ -77,16 +86,52 @@ def map_coordinates(
     arguments.one_of("mode", mode, _BORDERS)
     options = Options(_BORDERS[mode], None, None, False)
     grid = Grid.of_points(Level(x.shape, 1))
-    spec = arguments.make_spec("aggregate", grid, options, interpolation=_INTERPOLATIONS[order])
-    is_unused = mode != "constant" or (isinstance(cval, numbers.Number) and cval == 0)
-    return _interpolate(spec, x, lines, None if is_unused else jnp.asarray(cval, x.dtype))
+    spec = sampling_spec(grid, options, _INTERPOLATIONS[order])  # type: ignore[index]
+    fill = None if mode != "constant" or is_plain_zero(cval) else jnp.asarray(cval, x.dtype)
+    return _interpolate(spec, order == 3 and bool(prefilter), x, lines, fill)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _interpolate(spec: Spec, x: jax.Array, lines: list[jax.Array], cval: Any) -> jax.Array:
+def spline_filter(input: ArrayLike, order: int = 3, *, mode: str = "mirror") -> jax.Array:
+    """`scipy.ndimage.spline_filter`: the coefficients of the cubic B-spline through an array.
+
+    Filter once, and then sample many times with `map_coordinates(..., prefilter=False)` in the same
+    mode, or with `interpolation="bspline"`.
+
+    Args:
+        input: An array of any numeric dtype. Every axis is filtered.
+        order: 3, the only one.
+        mode: `"mirror"`, `"reflect"` or `"wrap"`, as in `map_coordinates`.
+
+    Returns:
+        An array of the same shape, in float32 or better.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jax_dcn.compat import spline_filter
+        >>> [round(c, 4) for c in spline_filter(jnp.array([1.0, -1.0]), mode="wrap").tolist()]
+        [3.0, -3.0]
+    """
+    if arguments.integer("order", order, None) != 3:
+        raise NotImplementedError(f"order is {order}; expected 3.")
+    arguments.one_of("mode", mode, _BORDERS)
+    if _BORDERS[mode] in _ENDLESS:
+        raise ValueError(
+            f"mode is {mode!r}, whose coefficients do not end at the array's edge. Use 'mirror', "
+            "'reflect' or 'wrap', or let map_coordinates filter with prefilter=True."
+        )
+    x = as_array(input)
+    if x.dtype.kind != "c":
+        x = x.astype(wide_dtype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else float)
+    return _coefficients(x, _BORDERS[mode], None)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _interpolate(
+    spec: Spec, filters: bool, x: jax.Array, lines: list[jax.Array], cval: Any
+) -> jax.Array:
     if x.dtype.kind == "c":
         real, imaginary = (
-            _interpolate(spec, part(x), lines, None if cval is None else part(cval))
+            _interpolate(spec, filters, part(x), lines, None if cval is None else part(cval))
             for part in (jnp.real, jnp.imag)
         )
         return lax.complex(real, imaginary)
@@ -95,13 +140,15 @@ def _interpolate(spec: Spec, x: jax.Array, lines: list[jax.Array], cval: Any) ->
         *(_as_floats(line, size, dtype, spec) for line, size in zip(lines, x.shape, strict=True))
     )
     if spec.nearest:
-        return _nearest(spec, x, [lax.round(line) for line in lines], cval)
+        return _sample(spec, x, [lax.round(line) for line in lines], cval)
     has_floats = jnp.issubdtype(x.dtype, jnp.floating)
     wide = wide_dtype(x.dtype if has_floats else dtype)
-    method = _linear if spec.interpolation == "linear" else _spline
-    found = method(spec, x.astype(wide), lines, None if cval is None else cval.astype(wide))
+    # The primitive sums floats in the wide dtype by itself, with no copy of a huge array.
+    values = x if has_floats and not filters else x.astype(wide)
+    cval = None if cval is None else cval.astype(wide)
+    found = (_through_pixels if filters else _sample)(spec, values, lines, cval)
     # JAX calls any linear blend that is not zero True. A spline is hardly ever exactly zero.
-    is_rounded = not has_floats and (x.dtype != bool or method is _spline)
+    is_rounded = not has_floats and (x.dtype != bool or spec.is_separable)
     return (lax.round(found) if is_rounded else found).astype(x.dtype)
 
 
@@ -119,58 +166,49 @@ def _as_floats(line: jax.Array, size: int, dtype: np.dtype, spec: Spec) -> jax.A
     return (line % period if period > 0 else line).astype(dtype)
 
 
-def _sample(spec: Spec, x: jax.Array, lines: list[jax.Array]) -> jax.Array:
+def _sample(spec: Spec, x: jax.Array, lines: list[jax.Array], cval: Any) -> jax.Array:
     # The coordinates are flattened first, so that XLA can fuse the stack and need not store it.
     points = jnp.stack([line.ravel() for line in lines], -1)
-    return sample(spec, x[..., None], points).reshape(lines[0].shape)
+    return sample(spec, x[..., None], points, cval).reshape(lines[0].shape)
 
 
-def _inside(pixel: jax.Array, size: int) -> jax.Array:
-    return (pixel >= 0) & (pixel < jnp.asarray(size, pixel.dtype))
+def _through_pixels(spec: Spec, x: jax.Array, lines: list[jax.Array], cval: Any) -> jax.Array:
+    coefficients = _coefficients(x, spec.borders[0], cval)
+    if spec.borders[0] in _ENDLESS:
+        grid = Grid.of_points(Level(coefficients.shape, 1))
+        grid = dataclasses.replace(grid, pad_low=(-_reach(x) - 1,) * x.ndim)
+        borders = spec.borders if cval is None else ("edge",) * x.ndim
+        spec = dataclasses.replace(spec, grid=grid, borders=borders)
+    return _sample(spec, coefficients, lines, None)
 
 
-def _nearest(spec: Spec, x: jax.Array, lines: list[jax.Array], cval: Any) -> jax.Array:
-    found = _sample(spec, x, lines)
-    if cval is None:
-        return found
-    return jnp.where(functools.reduce(jnp.logical_and, map(_inside, lines, x.shape)), found, cval)
+def _reach(x: jax.Array) -> int:
+    """The distance beyond which a pixel's share of a coefficient is lost in rounding."""
+    return math.ceil(math.log(np.finfo(x.dtype).eps, -_POLE))
 
 
-def _linear(spec: Spec, x: jax.Array, lines: list[jax.Array], cval: Any) -> jax.Array:
-    found = _sample(spec, x, lines)
-    if cval is None:
-        return found
-    covered, all_inside = jnp.ones_like(lines[0]), jnp.ones_like(lines[0], bool)
-    for line, size in zip(lines, x.shape, strict=True):
-        cell = jnp.floor(line)
-        low, high = _inside(cell, size), _inside(cell + 1, size)
-        covered *= jnp.where(low, 1 - (line - cell), 0) + jnp.where(high, line - cell, 0)
-        all_inside &= low & high
-    # A cval of NaN must reach neither the samples that lie inside, nor their gradients.
-    return found + jnp.where(all_inside, 0, cval) * (1 - covered.astype(x.dtype))
-
-
-def _spline(spec: Spec, x: jax.Array, lines: list[jax.Array], cval: Any) -> jax.Array:
-    """Finds the coefficients of the spline through the extended array, and samples them.
+@functools.partial(jax.jit, static_argnums=1)
+def _coefficients(x: jax.Array, border: str, cval: Any) -> jax.Array:
+    """Of the spline through the extended array. An endless border's have a margin.
 
     SciPy finds them by a recursion. Its effect dies away so fast that a short filter is as exact.
     """
-    if cval is not None:
-        return _spline(spec, x - cval, lines, None) + cval
-    reach, border = math.ceil(math.log(np.finfo(x.dtype).eps, -_POLE)), spec.borders[0]
-    # The coefficients of a periodic array have its period. With the other borders they keep
-    # changing outside the array, so a margin of them is computed too.
-    margin = reach if border in ("zeros", "edge") else 0
+    if 0 in x.shape:
+        raise ValueError(f"input has shape {x.shape}, but a spline needs at least one pixel.")
+    reach = _reach(x)
+    # The outermost coefficients depend on no pixel but the border's, and stand for all beyond them.
+    margin = reach + 1 if border in _ENDLESS else 0
     for axis, size in enumerate(x.shape):
         pads = [(reach + margin, reach + margin) if a == axis else (0, 0) for a in range(x.ndim)]
-        padded = extended(x[..., None], pads, spec.borders)[..., 0]
-        shifted = [
-            lax.slice_in_dim(padded, start, start + size + 2 * margin, axis=axis)
-            for start in range(2 * reach + 1)
-        ]
-        total = shifted[0] + shifted[-1]
-        for step in range(1, reach):
-            total = total * _POLE + (shifted[step] + shifted[-1 - step])
-        x = (total * _POLE + shifted[reach]) * math.sqrt(3)
-    grid = dataclasses.replace(Grid.of_points(Level(x.shape, 1)), pad_low=(-margin,) * x.ndim)
-    return _sample(dataclasses.replace(spec, grid=grid), x, lines)
+        padded = extended(x[..., None], pads, (border,) * x.ndim)[..., 0]
+        if cval is not None:
+            pixel = lax.broadcasted_iota(jnp.int32, padded.shape, axis) - (reach + margin)
+            padded = jnp.where((pixel >= 0) & (pixel < jnp.asarray(size, jnp.int32)), padded, cval)
+        # Each term is used once, so that the gradient stores none. The smallest are added first.
+        terms = (
+            lax.slice_in_dim(padded, reach + step, reach + step + size + 2 * margin, axis=axis)
+            * (math.sqrt(3) * _POLE ** abs(step))
+            for step in sorted(range(-reach, reach + 1), key=abs, reverse=True)
+        )
+        x = functools.reduce(jnp.add, terms)
+    return x

@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_dcn._backends.locate import rounded_product
 from jax_dcn._checks.arguments import one_of
 from jax_dcn._checks.operands import float_array, image
+from jax_dcn._geometry import rounded_product
 from jax_dcn._ops.attention import deform_attention, level_spaces
 from jax_dcn._ops.points import sample_points
 from jax_dcn._static.sizes import MAX_EXTENT, wide_dtype

@@ -6,7 +6,7 @@ GridSample has a cubic mode, but for two axes alone, and TensorRT's parser takes
 import dataclasses
 import math
 
-from jax_dcn._backends.portable.footprints import cubic_weights
+from jax_dcn._geometry import cubic_weights
 from jax_dcn._static.grid import Level
 from jax_dcn._static.sizes import MAX_EXTENT
 from jax_dcn._static.term import Term

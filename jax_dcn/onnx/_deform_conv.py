@@ -3,8 +3,9 @@
 import math
 
 from jax_dcn._static.grid import Window
+from jax_dcn._static.roles import offset_groups
 from jax_dcn._static.sizes import is_static
-from jax_dcn._static.spec import ZERO_BORDERS, Spec, offset_groups
+from jax_dcn._static.spec import ZERO_BORDERS, Spec
 from jax_dcn._static.term import Term
 from jax_dcn.onnx._graph import Tensor, Tensors
 

@@ -6,7 +6,7 @@ from jax2onnx.plugins.plugin_system import PrimitiveLeafPlugin, register_primiti
 
 from jax_dcn._core.lowering import flat_shape
 from jax_dcn._core.primitive import deform_p
-from jax_dcn._static.spec import kind
+from jax_dcn._static.roles import kind
 from jax_dcn._static.term import Term
 from jax_dcn.onnx import _cubic, _deform_conv, _roi_align, _sampling, _tracing
 from jax_dcn.onnx._graph import Graph, Tensor
@@ -40,7 +40,7 @@ def _check(term: Term, opset: int) -> None:
         )
     factors = term.inputs[1:]
     others = [role for role in term.output_roles if kind(role) != "x"]
-    if not factors or (factors == (("result",),) and not others):
+    if not factors or (factors == (("result",),) and not others) or _is_correlation(term):
         return
     if factors == (("result",),):
         what = "the gradient of " + " and ".join(others)
@@ -50,6 +50,11 @@ def _check(term: Term, opset: int) -> None:
         f"Cannot export {what} of a jax_dcn operator: ONNX has no derivative of DeformConv or "
         "GridSample. Export the forward pass, or use jax.export."
     )
+
+
+def _is_correlation(term: Term) -> bool:
+    is_gradient = term.inputs[1:] == (("result",),) and term.output_roles == ["mask"]
+    return is_gradient and term.spec.operator == "aggregate"
 
 
 def _evaluate(term: Term, args: list[Tensor]) -> list[Tensor]:
@@ -66,6 +71,8 @@ def _evaluate(term: Term, args: list[Tensor]) -> list[Tensor]:
         return [_roi_align.forward(term, operands)]
     if term.spec.is_separable:
         term, operands = _cubic.as_nearest(term, operands)
+    if _is_correlation(term):
+        return [_sampling.mask_gradient(term, operands, factors[0]["result"])]
     if factors:
         return [_sampling.x_gradient(term, operands, factors[0]["result"])]
     if pads := _deform_conv.pads(term.spec, operands):

@@ -1,5 +1,6 @@
 """Any operator as GridSample and plain operators, and its transpose as a scatter."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -7,7 +8,8 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from jax_dcn._static.spec import Spec, offset_groups
+from jax_dcn._static.roles import offset_groups
+from jax_dcn._static.spec import Spec
 from jax_dcn._static.term import Term
 from jax_dcn.onnx import _positions
 from jax_dcn.onnx._graph import INDEX, Shape, Tensor, Tensors
@@ -89,6 +91,23 @@ def forward(term: Term, operands: Tensors) -> Tensor:
     rows = columns.reshape(*front, taps, groups, channels // groups).permute_last(2, 0, 1, 3)
     rows = rows.reshape(*rows.shape[:-2], taps * channels // groups)
     return (rows @ _matrices(spec, operands["kernel"])).permute_last(1, 0, 2)
+
+
+def mask_gradient(term: Term, operands: Tensors, cotangent: Tensor) -> Tensor:
+    """Of an aggregation: each sample's dot product with the cotangent of its position."""
+    mask, groups = operands["mask"], offset_groups(operands)
+    offsets = operands["offsets"]
+    offsets = offsets.expand(*offsets.shape[:-3], groups, *offsets.shape[-2:])
+    sampling = dataclasses.replace(term, spec=dataclasses.replace(term.spec, operator="sample"))
+    columns = forward(sampling, {"x": operands["x"], "offsets": offsets})
+    products = columns * cotangent.reshape(*cotangent.shape[:-1], 1, cotangent.shape[-1])
+    *front, taps, channels = products.shape
+    found = products.reshape(*front, taps, groups, channels // groups).sum(len(front) + 2)
+    found = found.reshape(*front, taps, groups).permute_last(1, 0)
+    for axis, size in enumerate((*term.outputs[0].batch, *mask.shape[len(term.batch) :])):
+        if size == 1 and found.shape[axis] != 1:
+            found = found.sum(axis)
+    return found
 
 
 def labels(term: Term, operands: Tensors) -> Tensor:

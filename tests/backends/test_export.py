@@ -9,12 +9,15 @@ from jax import export
 
 import jax_dcn
 from jax_dcn._backends.kernels import modules as _native
+from jax_dcn.compat import torchvision_roi_align
 from jax_dcn.nnx import DeformConv
 from tests import native
 from tests.cases import (
     OUR_CALLS,
     Attention,
+    Boxes,
     Case,
+    Correlation,
     Points,
     Warp,
     assert_close,
@@ -22,6 +25,7 @@ from tests.cases import (
     thorough,
 )
 from tests.layer_helpers import built, normal
+from tests.regions import TRANSPOSED, roi_operands, transposed_operands
 
 CASE = Case(bias=True, workspace_bytes=3000, dtype="float32")
 
@@ -64,6 +68,7 @@ def exported_for_any(case, **axes):
 
 SAME = CASE.but(taps=(3, 3), border=("wrap", "zeros"))
 MAPS = dict.fromkeys(["x", "offsets", "mask", "cotangent"], "b, h, w, ...")
+BOXES = dict.fromkeys(["boxes", "offsets", "cotangent"], "b, r, ...") | {"x": "b, h, w, _"}
 QUERIES = dict.fromkeys(["offsets", "mask", "cotangent"], "_, q, ...")
 
 
@@ -72,10 +77,16 @@ QUERIES = dict.fromkeys(["offsets", "mask", "cotangent"], "_, q, ...")
     [
         (SAME, MAPS, [{"batch": 1, "space": (1, 2)}, {"space": (7, 9)}]),
         (Attention(workspace_bytes=2000), QUERIES, [{"queries": 1}, {"queries": 40}]),
+        thorough(Boxes(ratio=None), BOXES, [{"space": (2, 7), "count": 5}]),
+        thorough(Boxes(), BOXES, [{"space": (2, 7), "count": 1}]),
+        thorough(
+            Correlation(space=(5,), taps=(3,)), QUERIES | {"queries": "_, q, _"}, [{"queries": 2}]
+        ),
+        thorough(Warp(fill=3), MAPS, [{"space": (2, 7)}]),
         thorough(Warp(interpolation="cubic"), MAPS, [{"space": (2, 7)}]),
         thorough(Points(space=(5,)), QUERIES | {"x": "_, w, _"}, [{"space": (9,), "queries": 3}]),
     ],
-    ids=["conv", "attention", "warp", "points"],
+    ids=["conv", "attention", "adaptive", "boxes", "correlate", "fill", "warp", "points"],
 )
 @pytest.mark.only("jnp", "ffi", "tpu_host")
 def test_one_program_for_every_image_size_or_query_count(implementation, case, axes, sizes):
@@ -104,6 +115,23 @@ def test_a_symbolic_output_size_may_be_spelt_in_any_usual_way(taps):
         shapes = [jax.ShapeDtypeStruct(s, np.float32) for s in [(size, 1), (out, 1, 1, 1)]]
         sample = functools.partial(jax_dcn.deform_aggregate, kernel_size=(taps,), strides=2)
         assert jax.eval_shape(sample, *shapes).shape == (out, 1)
+
+
+@pytest.mark.thorough
+def test_an_output_shape_and_a_stand_in_take_symbolic_sizes():
+    def both(x, kernel, offsets, boxes):
+        doubled = (2 * x.shape[1], 2 * x.shape[2])
+        spread = TRANSPOSED(x, kernel, offsets, output_shape=doubled)
+        return torchvision_roi_align(spread.transpose(0, 3, 1, 2), list(boxes), 2)
+
+    def training(*arrays):
+        result, pull = jax.vjp(both, *arrays)
+        return result, pull(result)
+
+    operands = *transposed_operands()[:3], roi_operands()[1]
+    specs = export.symbolic_args_specs(operands, ("2, h, w, 4", "...", "2, h, w, ...", "2, r, 4"))
+    program = export.export(jax.jit(training))(*specs)
+    assert_trees_close(program.call(*operands), jax.jit(training)(*operands))
 
 
 def test_attention_takes_symbolic_level_sizes():

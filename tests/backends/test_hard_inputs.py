@@ -1,11 +1,14 @@
 """Inputs on which other implementations crash, refuse, or give a wrong number."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_dcn
+from jax_dcn._core import parts
 from tests.cases import OPERATORS, Case, assert_close, assert_trees_close
 
 pytestmark = pytest.mark.usefixtures("implementation")
@@ -184,3 +187,29 @@ def test_a_result_of_more_than_two_to_the_31_entries():
     samples = jax_dcn.deform_sample(x, offsets, kernel_size=(9,))
     assert samples.size > 2**31
     np.testing.assert_array_equal(np.asarray(samples)[-1, :6], x[-6:])
+
+
+@pytest.mark.large
+def test_a_batch_of_more_than_two_to_the_31_pixels():
+    """RAFT's lookup for two 1080p pairs: each pixel has a map of 135 x 240, here of its number."""
+    numbers = (np.arange(2 * 135 * 240) % 251).astype(np.float32)
+    x = jax.jit(
+        lambda: jnp.broadcast_to(numbers[:, None, None, None], (len(numbers), 135, 240, 1))
+    )()
+    points = np.tile(np.float32([[0.5, 7], [133.25, 238.5], [134.5, 239]]), (len(numbers), 1, 1))
+    program = jax.jit(lambda *arrays: jax_dcn.sample_points(*arrays)).lower(x, points).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 64 << 20
+    assert_close(program(x, points)[..., 0], numbers[:, None] * [1, 1, 0.5])
+
+
+@pytest.mark.parametrize("shared", [(), ("x",)], ids=str)
+def test_a_batch_beyond_the_limit_of_one_call_is_divided(monkeypatch, shared):
+    monkeypatch.setattr(parts, "MAX_INDEX", 250)
+    case = Case(batch=15, seed=15)
+    operands, cotangent = case.operands(), case.cotangent()
+    first = {name: operands[name][:1] for name in shared}
+    expected = case.expected(operands | {n: a.repeat(15, 0) for n, a in first.items()}, cotangent)
+    expected |= {name: expected[name].sum(0, keepdims=True) for name in shared}
+    lowered = case.trainer().lower(operands | first, cotangent)
+    assert re.search(r"tensor<(15x1|3x5)x", lowered.as_text())
+    assert_trees_close(lowered.compile()(operands | first, cotangent), expected)

@@ -1,7 +1,6 @@
 """Temporaries stay within the workspace plus about twice the operands and results."""
 
-import functools
-import inspect
+import itertools
 import json
 import math
 
@@ -11,8 +10,10 @@ import numpy as np
 import pytest
 
 import jax_dcn
+from jax_dcn.compat import map_coordinates
 from tests import native
-from tests.cases import OUR_CALLS, Case, thorough
+from tests.cases import OUR_CALLS, Boxes, Case, Points, Pyramid, Splat, Transposed, Warp, thorough
+from tests.table import ROWS, each_row, position_names, shapes_of, sized
 
 MIB = 1 << 20
 LARGE = Case(batch=1, space=(256, 256), taps=(7, 7), padding=3, channels=64, features=256)
@@ -114,17 +115,104 @@ HUGE = {
         like(2, 256, 256, 256, 3),
     ),
 }
-SPARSE = {
-    f"{interpolation} {dtype}": (
-        lambda x, p, i=interpolation: jax_dcn.sample_points(x, p, interpolation=i),
-        (like(2048, 2048, 16, dtype=dtype), like(100, 2)),
-    )
-    for interpolation, dtype in [
-        ("linear", "float32"),
-        ("cubic", "bfloat16"),
-        ("nearest", "float16"),
-    ]
+
+
+def with_loss(case):
+    return lambda operands: jnp.sum(case.apply(operands).astype("float32") ** 2)
+
+
+# Each takes a row, and gives a function of its operands and its cotangent.
+MODES = {
+    "forward": lambda case: lambda operands, _: case.apply(operands),
+    "training": lambda case: case.trainer(),
+    "loss": lambda case: lambda operands, _: jax.value_and_grad(with_loss(case))(operands),
+    "jvp": lambda case: lambda operands, _: jax.jvp(case.apply, (operands,), (operands,)),
+    "hvp": lambda case: (
+        lambda operands, cotangent: jax.jvp(
+            lambda some: case.trainer()(some, cotangent), (operands,), (operands,)
+        )[1]
+    ),
 }
+IN_CI = {
+    ("training", "1 channel", "bfloat16"),
+    ("loss", "many samples", "float32"),
+    ("jvp", "32 channels", "float32"),
+}
+SIZES = {
+    "1 channel": {"side": 512, "channels": 1},
+    "32 channels": {"side": 128, "channels": 32},
+    "many samples": {"side": 32, "channels": 16, "positions": 2**16},
+}
+
+
+@each_row()
+@pytest.mark.parametrize(
+    ("mode", "size", "dtype"),
+    [
+        (pytest.param if chosen in IN_CI else thorough)(*chosen)
+        for chosen in itertools.product(MODES, SIZES, ("float32", "bfloat16"))
+    ],
+)
+@pytest.mark.only("jnp", "cuda_host")
+def test_every_row_keeps_the_bound(implementation, case, mode, size, dtype):
+    sizes = dict(SIZES[size])
+    if "positions" in sizes and (case.operator == "warp" or not isinstance(case, Points | Boxes)):
+        sizes = {"side": 256, "channels": 4}  # It has a position for each pixel at most.
+    case = sized(case, **sizes, dtype=dtype, field_dtype="float32", workspace_bytes=4 * MIB)
+    arguments = shapes_of(case)
+    # Tangents count as operands. A loss holds the result and its cotangent, which are its own.
+    most = 4 * MIB + (4 if mode in ("jvp", "hvp") else 2) * wide_bytes(arguments)
+    most += 2 * wide_bytes(arguments[1]) * (mode == "loss")
+    assert temporaries(MODES[mode](case), *arguments) <= most
+
+
+def few_samples(case, channels, dtype):
+    """Its result and the positions' gradients, on 256 MiB or more, and their arguments."""
+    side = {1: 8192, 32: 2048}[channels]
+    case = sized(case, side=side, channels=channels, positions=16, batch=1, dtype=dtype)
+
+    def step(operands, cotangent):
+        found = case.trainer()(operands, cotangent)
+        return [found[name] for name in ("result", *position_names(operands))]
+
+    return step, shapes_of(case)
+
+
+# The others' results are images, and a pyramid's row makes its second map.
+SPARSE = [
+    name
+    for name, case in ROWS.items()
+    if not (isinstance(case, Splat | Transposed | Warp | Pyramid))
+]
+
+
+@each_row(*SPARSE)
+@pytest.mark.parametrize(
+    ("channels", "dtype"),
+    [(1, "float32"), (32, "bfloat16"), thorough(1, "bfloat16"), thorough(32, "float16")],
+)
+@pytest.mark.only("jnp", "cuda_host")
+def test_a_few_samples_do_not_copy_a_huge_image(implementation, case, channels, dtype):
+    function, arguments = few_samples(case, channels, dtype)
+    assert temporaries(function, *arguments) < MIB
+
+
+@pytest.mark.only("jnp", "ffi")
+@pytest.mark.parametrize("dtype", ["bfloat16", thorough("float32")])
+def test_a_few_boxes_do_not_copy_a_huge_pyramid(implementation, dtype):
+    def pool(maps, boxes, levels):
+        return jax_dcn.roi_align(maps, boxes, output_size=7, spatial_scale=(1, 0.5), levels=levels)
+
+    maps = [like(side, side, 32, dtype=dtype) for side in (2048, 1024)]
+    assert temporaries(pool, maps, like(10, 4), like(10, dtype="int32")) < 4 * MIB
+
+
+@pytest.mark.only("jnp")
+def test_the_gradient_of_a_spline_through_the_pixels(implementation):
+    def loss(x, at):
+        return jnp.sum(map_coordinates(x, at, 3, "mirror") ** 2)
+
+    assert temporaries(jax.grad(loss), like(4096, 4096), like(2, 10)) <= 200 * MIB
 
 
 @pytest.mark.only("jnp", "cuda_host")
@@ -155,74 +243,24 @@ def test_shared_operands_and_awkward_images(implementation, name):
     assert temporaries(function, *arguments) <= bound(function, arguments)
 
 
-@pytest.mark.parametrize("name", SPARSE)
-def test_a_few_points_do_not_copy_a_huge_image(implementation, name):
-    function, arguments = SPARSE[name]
-    assert temporaries(lambda *arrays: function(*arrays), *arguments) < MIB
-
-
-def random_call(operator, random):
-    """A function that takes the options, and the shapes of its operands."""
-
-    def some(*sizes):
-        return [int(random.choice([1, size])) for size in sizes]
-
-    channels, window = int(random.choice([8, 16])), {"kernel_size": (5, 5)}
-    x, kernel = (6, 48, 48, channels), (5, 5, channels, channels)
-    fields = [(*some(6), 48, 48, *some(8, 25), 2), (*some(6), 48, 48, *some(8, 25))]
-    thin, flow = (6, 96, 96, *some(8)), (*some(6), 96, 96, 2)
-    kind = {"interpolation": str(random.choice(["linear", "nearest", "cubic"]))}
-    pooling = {"output_size": 7, "sampling_ratio": [None, 2, 6][random.integers(3)]}
-    levels, samples = {"shapes": ((40, 40), (20, 20))}, (*some(6), 2000, 8, 8)
-    options, shapes = {
-        "deform_conv": ({}, [x, kernel, *fields]),
-        "deform_conv_transpose": ({"output_shape": (48, 48)}, [x, kernel, *fields]),
-        "deform_sample": (window, [x, *fields]),
-        "deform_aggregate": (window, [x, *fields]),
-        "deform_attention": (levels, [(6, 2000, channels), (*samples, 2), samples]),
-        "sample_points": (kind, [thin, flow]),
-        "warp": (kind, [thin, flow]),
-        "splat": (kind, [thin, flow]),
-        "splat_points": (kind | {"output_shape": (6, 50, 50)}, [thin, flow]),
-        "roi_align": (pooling, [thin, (*some(6), 200, 4), (*some(6), 200, 7, 7, 2)]),
-    }[operator]
-    function = getattr(jax_dcn, operator)
-    names = [name for name in inspect.signature(function).parameters if name not in options]
-
-    def call(*arrays, **more):
-        return function(**dict(zip(names, arrays, strict=False)), **options, **more)
-
-    return call, shapes
-
-
-OPERATORS = [
-    name
-    for name in jax_dcn.__all__
-    if "workspace_bytes" in inspect.signature(getattr(jax_dcn, name)).parameters
-]
-
-
-@pytest.mark.parametrize("seed", [0, thorough(1)])
-@pytest.mark.parametrize(
-    "operator", [n if n in ("deform_conv", "roi_align") else thorough(n) for n in OPERATORS]
-)
-def test_every_operator_keeps_the_bound(implementation, operator, seed):
-    """With random shared axes, under `vmap` over two more, inside or outside the gradient."""
-    random, workspace = np.random.default_rng([seed, *operator.encode()]), 4 * MIB
-    call, shapes = random_call(operator, random)
-    function, inside = functools.partial(call, workspace_bytes=workspace), random.random() < 0.5
-    if inside:
-        function = jax.grad(lambda *a, f=function: jnp.sum(f(*a) ** 2), range(len(shapes)))
-    results = jax.eval_shape(call, *(like(*shape) for shape in shapes))
+@each_row(marks=pytest.mark.thorough)
+@pytest.mark.only("jnp", "cuda_host")
+def test_random_shared_axes_keep_the_bound(implementation, case):
+    """Under `vmap` over two more axes, inside or outside the gradient."""
+    random = np.random.default_rng(list(str(case).encode()))
+    case = sized(case, side=48, channels=8, batch=6, dtype="float32", workspace_bytes=4 * MIB)
+    operands, result = shapes_of(case)
+    inside = random.random() < 0.5
+    function = jax.grad(with_loss(case)) if inside else case.apply
     for size in (5, 12):
-        mapped = random.permutation([True, *(random.random(len(shapes) - 1) < 0.3)])
-        function = jax.vmap(function, [0 if m else None for m in mapped])
-        shapes = [(size, *s) if m else s for s, m in zip(shapes, mapped, strict=True)]
-    operands = [like(*shape) for shape in shapes]
-    function, arguments = (function, operands) if inside else trained(function, *operands)
+        chosen = random.permutation([True, *(random.random(len(operands) - 1) < 0.3)])
+        mapped = [name for name, is_mapped in zip(operands, chosen, strict=True) if is_mapped]
+        function = jax.vmap(function, ({n: 0 if n in mapped else None for n in operands},))
+        operands = operands | {name: like(size, *operands[name].shape) for name in mapped}
+    function, arguments = (function, [operands]) if inside else trained(function, operands)
     # Inside the gradient, the operator's results are not among the program's own.
-    most = max(bound(function, arguments, workspace), workspace + 2 * 5 * 12 * wide_bytes(results))
-    assert temporaries(function, *arguments) <= most
+    own = 2 * 5 * 12 * wide_bytes(result) * inside
+    assert temporaries(function, *arguments) <= bound(function, arguments, 4 * MIB) + own
 
 
 def test_a_symbolic_batch_of_kernel_gradients(implementation):
@@ -251,16 +289,17 @@ def test_temporaries_of_a_gradient_penalty(implementation):
 RESIDENT = """
 import json, jax, jax.numpy as jnp
 from benchmarks import measure
-from tests.backends.test_memory import HARD, LARGE, SPARSE, bound, wide_bytes
+from tests.backends.test_memory import HARD, LARGE, ROWS, bound, few_samples, wide_bytes
 large = lambda: (LARGE.trainer(), (LARGE.operands(), LARGE.cotangent()))
-cases = HARD | {"large": large, "sparse": lambda: SPARSE["linear float32"]}
+cases = HARD | {"large": large}
 found = {}
 for name in NAMES:
-    function, shapes = cases[name]()
+    row, _, dtype = name.partition(", ")
+    function, shapes = few_samples(ROWS[row], 32, dtype) if dtype else cases[name]()
     arguments = jax.tree.map(lambda a: jnp.full(a.shape, 0.5, a.dtype).block_until_ready(), shapes)
     program = jax.jit(function).lower(*shapes).compile()
     results, rise = measure.with_peak_memory(lambda: jax.block_until_ready(program(*arguments)))
-    found[name] = (rise * 2**20 - wide_bytes(results), bound(function, shapes))
+    found[name] = (rise * 2**20 - wide_bytes(results), 2**23 if dtype else bound(function, shapes))
     del arguments, results
 print(json.dumps(found))
 """
@@ -270,7 +309,12 @@ print(json.dumps(found))
 @pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="needs a CPU as default")
 @pytest.mark.parametrize(
     "names",
-    [["a thin image", "sparse"], thorough(["large", *HARD, "sparse"])],
+    [
+        ["a thin image", "points, bfloat16"],
+        thorough(
+            ["large", *HARD, *(f"{row}, {d}" for row in SPARSE for d in ("bfloat16", "float32"))]
+        ),
+    ],
     ids=["some", "all"],
 )
 @pytest.mark.skipif(bool(native.SANITIZE), reason="the sanitizers hold on to memory")
@@ -279,5 +323,4 @@ def test_resident_memory_of_the_cpu_kernels(implementation, names):
     done = native.python(f"NAMES = {names}{RESIDENT}", MALLOC_MMAP_THRESHOLD_="65536")
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
-    assert found.pop("sparse")[0] < 4 * MIB
     assert {name: held // MIB for name, (held, most) in found.items() if held > most} == {}

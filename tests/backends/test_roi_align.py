@@ -52,6 +52,17 @@ def test_gradients_match_finite_differences(align):
     assert_matches_differences(oracle_of(align), operands, cotangent, gradients)
 
 
+@pytest.mark.parametrize("ratio", [None, 7])
+def test_a_sample_exactly_on_the_edge_counts(ratio):
+    """Whole boxes put samples at -1 and at the size, where one rounding too many drops them."""
+    boxes = np.float32([[(low, high) for low in range(-13, 7) for high in range(low + 1, 27)]])
+    row = np.float32([[[1], [2], [4], [3], [6], [5]]])
+    options = {"output_size": (1,), "sampling_ratio": ratio}
+    lowered = jax.jit(functools.partial(roi_align, **options)).lower(row, boxes)
+    found = lowered.compile({"xla_backend_optimization_level": 3})(row, boxes)
+    assert_close(found, region_oracle.roi_align(row, boxes, **options))
+
+
 def test_a_side_that_the_bins_divide_takes_no_further_sample():
     sides = np.arange(1, 40) * 7
     row, boxes = np.tile([0, 3, 0], 100), np.stack([0 * sides, sides], 1)

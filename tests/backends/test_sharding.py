@@ -1,4 +1,4 @@
-"""On four host devices: right under any sharding, and with no all-gather on a sharded batch."""
+"""On four host devices: right under any sharding, and with no all-gather on a sharded axis."""
 
 import re
 
@@ -8,7 +8,19 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from tests.cases import Attention, Case, Warp, assert_trees_close, inner, thorough
+from tests.cases import (
+    Attention,
+    Boxes,
+    Case,
+    Points,
+    Splat,
+    Transposed,
+    Warp,
+    assert_trees_close,
+    inner,
+    thorough,
+)
+from tests.table import ROWS, SHARED, each_row
 
 pytestmark = [
     pytest.mark.usefixtures("implementation"),
@@ -17,7 +29,6 @@ pytestmark = [
 
 CASE = Case(batch=8, space=(4, 4), taps=(3, 3), bias=True)
 TILED = CASE.but(workspace_bytes=3000)
-SHARED = ("kernel", "bias")
 
 
 def mesh_of(shape, kind=AxisType.Auto):
@@ -40,26 +51,146 @@ def run_without_gathering(function, *arguments):
     return program(*arguments)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize(
-    ("case", "shape"),
-    [
-        (CASE, (4,)),
-        (TILED.but(reproducible=True, feature_groups=2), (4,)),
-        thorough(TILED.but(batch=6), (2, 2)),
-        thorough(TILED.but(operator="aggregate"), (4,)),
-        (Attention(batch=8, workspace_bytes=2000), (4,)),
-        thorough(Warp(batch=8, interpolation="cubic", workspace_bytes=2000), (2, 2)),
-    ],
-    ids=str,
-)
-def test_sharded_batch(case, shape, kind):
-    mesh, operands, cotangent = mesh_of(shape, kind), case.operands(), case.cotangent()
+def check_sharded(case, mesh, layout, wrap=lambda function, specs: function):
+    """`layout(name, array)` gives each array's spec, which its gradient must then have too."""
+    operands, cotangent = case.operands(), case.cotangent()
+    arrays = operands | {"result": cotangent}
+    specs = {name: P(*layout(name, array)) for name, array in arrays.items()}
+    placed = {n: jax.device_put(a, NamedSharding(mesh, specs[n])) for n, a in arrays.items()}
+
+    def train(operands, cotangent):
+        result, pull = jax.vjp(wrap(case.function(), specs), operands)
+        return {"result": result, **pull(cotangent)[0]}
+
     with jax.set_mesh(mesh):
-        found = run_without_gathering(case.trainer(), *place(mesh, operands, cotangent))
+        found = run_without_gathering(train, {n: placed[n] for n in operands}, placed["result"])
     assert_trees_close(found, case.expected(operands, cotangent))
-    for name in ("result", "x", "offsets"):
-        assert found[name].addressable_shards[0].data.shape[0] == case.batch // shape[0]
+    for name, array in found.items():
+        if not (name == "offsets" and getattr(case, "interpolation", "") == "nearest"):  # Zeros.
+            assert array.sharding.is_equivalent_to(placed[name].sharding, array.ndim), name
+
+
+def by_batch(name, array):
+    return [] if name in SHARED else ["data"]
+
+
+def by_position(case, axis, mesh_axis, first=None):
+    """`x` is replicated, or for an adjoint its result is."""
+    image = "result" if isinstance(case, Splat | Transposed) else "x"
+
+    def layout(name, array):
+        if name in SHARED:
+            return []
+        return [first] if name == image else [first, *[None] * axis, mesh_axis]
+
+    return layout
+
+
+def first_long_axis(case):
+    return int(isinstance(case, Points) and case.out[0] == 1)
+
+
+def in_shard_map(function, specs):
+    inputs = {name: spec for name, spec in specs.items() if name != "result"}
+    return jax.shard_map(function, in_specs=(inputs,), out_specs=P("data"), axis_names={"data"})
+
+
+@each_row()
+@pytest.mark.parametrize("kind", [AxisType.Auto, thorough(AxisType.Explicit)], ids=str)
+def test_a_sharded_batch(case, kind):
+    check_sharded(case.but(batch=8, workspace_bytes=3000), mesh_of((4,), kind), by_batch)
+
+
+@each_row(*(name for name in ROWS if name != "pyramid"), marks=pytest.mark.thorough)
+@pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=["manual", "partly_manual"])
+def test_under_shard_map(case, shape):
+    check_sharded(case.but(batch=4), mesh_of(shape, AxisType.Explicit), by_batch, in_shard_map)
+
+
+@each_row()
+def test_the_first_axis_of_positions_on_an_automatic_mesh(case):
+    case = case.but(batch=1)
+    check_sharded(case, mesh_of((4,)), by_position(case, first_long_axis(case), "data"))
+
+
+@each_row()
+def test_the_last_axis_of_positions_beside_a_sharded_batch(case):
+    last = 0 if isinstance(case, Boxes) else len(case.out) - 1
+    layout = by_position(case, last, "model", "data")
+    check_sharded(case.but(workspace_bytes=3000), mesh_of((2, 2), AxisType.Explicit), layout)
+
+
+@each_row("conv", "cubic warp")
+def test_both_axes_of_the_output(case):
+    def layout(name, array):
+        return [] if name in (*SHARED, "x") else [None, "data", "model"]
+
+    check_sharded(case.but(reproducible=True), mesh_of((2, 2), AxisType.Explicit), layout)
+
+
+@each_row("conv", "grouped conv", "sample", "aggregate", "attention", "points", "boxes")
+def test_heads_groups_and_features(case):
+    is_dense = case.operator == "conv" and case.feature_groups == 1
+    has_groups = type(case) in (Case, Attention)
+
+    def layout(name, array):
+        axis = {"offsets": -3, "mask": -2}.get(name, -1)
+        divided = ("x", "result", "kernel", *("offsets", "mask") * has_groups)
+        spec = [*by_batch(name, array), *[None] * array.ndim][: array.ndim]
+        if name in (("kernel", "bias", "result") if is_dense else divided):
+            spec[axis] = "model"
+        return spec
+
+    check_sharded(case, mesh_of((2, 2), AxisType.Explicit), layout)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("fields", [P(None, "data"), P()], ids=str)
+def test_an_image_sharded_in_space_is_gathered_once_in_each_pass(kind, fields):
+    case, mesh = ROWS["conv"].but(batch=1, workspace_bytes=1000), mesh_of((4,), kind)
+    operands = case.operands()
+    specs = {n: P() if n in SHARED else fields for n in operands} | {"x": P(None, "data")}
+
+    def gradients(operands):
+        return jax.grad(lambda some: (case.apply(some) ** 2).sum())(operands)
+
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(operands, specs)
+        program = jax.jit(gradients).lower(placed).compile()
+        assert_trees_close(program(placed), jax.jit(gradients)(jax.device_put(operands, P())))
+    # A loop's body comes before the entry in the program's text.
+    inner_code, entry = program.as_text().split("ENTRY")
+    assert "all-gather(" not in inner_code
+    if fields != P():
+        assert 1 <= entry.count("all-gather(") <= 2
+
+
+@each_row("conv", "points")
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_higher_derivatives_and_vmap_of_sharded_positions(case, kind):
+    case = case.but(batch=1)
+    operands, layout = case.operands(), by_position(case, first_long_axis(case), "data")
+
+    def curvature(operands):
+        def penalty(x):
+            slopes = jax.grad(lambda some: (case.apply(some) ** 2).sum())(operands | {"x": x})
+            return (slopes["offsets"] ** 2).sum()
+
+        return jax.vmap(jax.grad(penalty))(operands["x"] * np.arange(3.0).reshape(3, 1, 1, 1, 1))
+
+    expected = jax.jit(curvature)(operands)
+    with jax.set_mesh(mesh_of((4,), kind)):
+        placed = {n: jax.device_put(a, P(*layout(n, a))) for n, a in operands.items()}
+        assert_trees_close(run_without_gathering(curvature, placed), expected)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_axes_that_the_devices_do_not_divide_or_of_one_device(kind):
+    case = Warp(batch=1, space=(3, 5))
+    with jax.set_mesh(mesh_of((1, 4), kind)):
+        operands = jax.device_put(case.operands(), P("data"))
+        found = jax.jit(case.apply)(operands)
+    assert_trees_close(found, case.expected(case.operands(), case.cotangent())["result"])
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)

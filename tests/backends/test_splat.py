@@ -12,7 +12,7 @@ from scipy import ndimage
 import jax_dcn
 from jax_dcn.compat import map_coordinates
 from tests.backends.test_reproducible import distinct_gradients
-from tests.cases import Splat, assert_close, assert_trees_close, thorough
+from tests.cases import Splat, Transposed, assert_close, assert_trees_close, thorough
 from tests.regions import assert_matches_differences, train
 
 pytestmark = pytest.mark.usefixtures("implementation")
@@ -43,6 +43,31 @@ def test_a_nan_flow_adds_nothing_and_a_nan_value_reaches_its_own_corners():
     )
     found = jax.jit(lambda *arrays: jax_dcn.splat(*arrays))(x, flow)
     np.testing.assert_array_equal(found.ravel(), [2, 0, np.nan, np.nan, 8])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Splat("warp", border="edge"),
+        Transposed(border=("edge", "wrap")),
+        thorough(Transposed(border="edge", mask=False)),
+        thorough(Splat(interpolation="cubic")),
+        thorough(Splat(interpolation="nearest", border="reflect")),
+    ],
+    ids=str,
+)
+def test_what_a_nan_position_drops_has_gradients_of_zero(case):
+    """The oracle is given no value there, or a mask of zero."""
+    operands, cotangent = case.operands(), case.cotangent()
+    dropped = np.zeros(operands["offsets"].shape[:-1], bool)
+    dropped.flat[::5] = True
+    scale = "mask" if isinstance(case, Transposed) else "x"
+    kept = ~dropped if scale == "mask" else ~dropped[..., None]
+    expected = case.expected(operands | {scale: operands.get(scale, 1.0) * kept}, cotangent)
+    expected[scale] *= kept
+    operands["offsets"][dropped, 0] = np.nan
+    found = case.trainer()(operands, cotangent)
+    assert_trees_close(found, {name: expected[name] for name in found})
 
 
 @pytest.mark.thorough
@@ -103,6 +128,13 @@ def test_order_3_equals_scipy(mode, shape):
     at = coordinates_around(shape, np.float32)
     expected = ndimage.map_coordinates(x, at, order=3, mode=SCIPY_MODES.get(mode, mode), cval=2)
     assert_close(map_coordinates(x, at, 3, mode, 2), expected)
+
+
+def test_order_3_far_inside_does_not_depend_on_cval():
+    random = np.random.default_rng(1)
+    x, at = np.float32(random.normal(size=(60, 60))), np.float32(random.uniform(20, 40, (2, 50)))
+    for cval in (-9999, 1e20, np.nan):
+        assert_close(map_coordinates(x, at, 3, cval=cval), ndimage.map_coordinates(x, at))
 
 
 def exact_spline(row, positions, mode):

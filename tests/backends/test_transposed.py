@@ -13,7 +13,6 @@ from tests.cases import assert_close, assert_trees_close, inner, thorough
 from tests.regions import (
     TRANSPOSED,
     assert_matches_differences,
-    rounded,
     train,
     transposed_operands,
 )
@@ -59,15 +58,6 @@ def test_it_is_the_adjoint(image, kernel, options):
     assert_trees_close(*both)
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_dtypes(dtype):
-    operands, exact = rounded(transposed_operands(), dtype)
-    found, expected = train(TRANSPOSED, operands), train(TRANSPOSED, exact)
-    assert {array.dtype.name for array in jax.tree.leaves(found)} == {dtype}
-    assert_trees_close(found, expected)
-
-
 @pytest.mark.parametrize("dtype", [thorough("bfloat16"), thorough("float16")])
 def test_thousands_of_halves_add_up_on_one_pixel(dtype):
     offsets = -np.arange(4096.0, dtype=np.float32).reshape(-1, 1, 1, 1)
@@ -93,4 +83,4 @@ def test_a_nan_offset_has_no_pixel_to_land_on():
     result, gradients, _ = train(TRANSPOSED, (x, kernel, offsets, mask))
     offsets[0, 1, 1, 0, 2, 1] = mask[0, 1, 1, 0, 2] = 0
     assert_close(result, oracle(x, kernel, offsets, mask))
-    assert np.argwhere(np.isnan(gradients[0]).any(-1)).tolist() == [[0, 1, 1]]
+    assert all(np.isfinite(gradient).all() for gradient in gradients)

@@ -78,7 +78,7 @@ def test_lists_the_tests_that_take_an_implementation_with_no_card():
     assert {f"tests/backends/test_{name}.py" for name in ("splat", "values")} <= set(
         map(str, files)
     )
-    assert all("ffi" in one for one in ids)
+    assert not any("jnp" in one.partition("[")[2] for one in ids)
     assert "onnx" not in {file.parent.name for file in files}
 
 

@@ -96,6 +96,18 @@ def test_map_coordinates(order, mode):
     check(jax.vmap(function), normal(3, 5, 4), normal(3, 2, 9, scale=3) + 2)
 
 
+@pytest.mark.parametrize("channels", [2, 16], ids=["samples", "whole_pixels"])
+def test_correlate(channels):
+    function = functools.partial(jax_dcn.correlate, window=(3, 2), border=("zeros", "edge"))
+    check(function, normal(3, 5, 4, channels), normal(3, 9, channels), normal(3, 9, 2) + 1)
+
+
+@pytest.mark.parametrize("interpolation", ["linear", "nearest", "bspline"])
+def test_a_fill_value(interpolation):
+    function = functools.partial(jax_dcn.warp, interpolation=interpolation, fill_value=-3)
+    check(function, normal(3, 5, 4, 3), normal(3, 5, 4, 2))
+
+
 def test_torchvision_multi_scale_roi_align():
     def function(fine, coarse, boxes):
         options = {"featmap_names": "ab", "output_size": 2, "sampling_ratio": 2}

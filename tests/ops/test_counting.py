@@ -1,8 +1,6 @@
 """Counts of floating-point operations against closed forms, and saving results under remat."""
 
-import collections
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +9,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import jax_dcn
-import jax_dcn.linen
 from jax_dcn import count_flops
-from jax_dcn._core import lowering
-from tests.cases import thorough
 
 
 def shaped(*shapes):
@@ -130,42 +125,6 @@ def test_control_flow():
     assert count_flops(sharded, x, flow) == once
     with pytest.raises(ValueError, match="Cannot count a while_loop"):
         count_flops(until_zero, x, flow)
-
-
-def test_the_cost_analysis_of_a_lowered_program(implementation):
-    for function in (conv, gradient(conv, (0, 1, 2, 3))):
-        found = jax.jit(functools.partial(function)).lower(*CONV).cost_analysis()["flops"]
-        assert found == pytest.approx(count_flops(function, *CONV), rel=1e-3)
-
-
-def test_tabulate():
-    def flops(layer):
-        options = {"compute_flops": True, "depth": 0, "console_kwargs": {"width": 400}}
-        table = layer.tabulate(jax.random.key(0), jnp.zeros((8, 64, 64, 64)), **options)
-        return int(re.search(r"│ (\d{6,}) ", table)[1])
-
-    predictor = 2 * 27 * SAMPLES
-    # XLA leaves out the predictor's products with padding, which are 2% of them.
-    assert flops(jax_dcn.linen.DeformConv(32, (3, 3))) == pytest.approx(FORWARD + predictor, 0.01)
-
-
-@pytest.mark.parametrize("function", [conv, thorough(gradient(conv, (0, 1, 2, 3)))])
-def test_counting_leaves_no_trace_in_a_compiled_program(function, implementation, monkeypatch):
-    def instructions():
-        compiled = jax.jit(functools.partial(function)).lower(*CONV).compile()
-        found = re.findall(r"= (\S+|\(.*?\)) ([a-z-]+)\(", compiled.as_text())
-        return collections.Counter(found), compiled.memory_analysis().temp_size_in_bytes
-
-    with_count = instructions()
-    monkeypatch.setattr(lowering, "counted", lambda _, rule, *args: rule(*args))
-    assert with_count == instructions()
-    assert with_count[0]
-
-
-def test_counting_leaves_no_trace_in_an_export():
-    function = jax.jit(functools.partial(conv, implementation="jnp"))
-    assert "reduce_window" in function.lower(*CONV).as_text()
-    assert "reduce_window" not in jax.export.export(function)(*CONV).mlir_module()
 
 
 def test_a_named_result_is_saved_where_dots_saveable_recomputes_it():

@@ -89,13 +89,12 @@ def test_an_unknown_default_implementation(monkeypatch):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.vmap], ids=["batch", "vmap"])
-def test_a_batch_beyond_the_size_limit(wrap):
-    def trace(images):
-        x = jax.ShapeDtypeStruct((images, 1021, 1021, 1), jnp.float32)
-        offsets = jax.ShapeDtypeStruct((images, 1021, 1021, 1, 1, 2), jnp.float32)
-        function = wrap(lambda x, o: jax_dcn.deform_aggregate(x, o, kernel_size=(1, 1)))
-        return jax.eval_shape(function, x, offsets)
+def test_the_size_limit_is_one_examples(wrap):
+    def lower(images, side):
+        x = jax.ShapeDtypeStruct((images, side, side, 1), jnp.float32)
+        points = jax.ShapeDtypeStruct((images, 3, 2), jnp.float32)
+        return jax.jit(wrap(jax_dcn.sample_points)).lower(x, points)
 
-    assert trace(2047).shape[0] == 2047
-    with pytest.raises(ValueError, match=r"too large.*2\*\*31 - 1.*Split the batch"):
-        trace(2048)
+    assert lower(2048, 1021).out_info.shape == (2048, 3, 1)
+    with pytest.raises(ValueError, match=r"x is too large: one example's.*2\*\*31 - 1"):
+        lower(1, 46339)

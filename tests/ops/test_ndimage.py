@@ -1,13 +1,14 @@
-"""The dtypes and arguments of `map_coordinates`, and the arguments of splatting."""
+"""The dtypes and arguments of `map_coordinates`, and those of the other operators on points."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy import ndimage
+from scipy import ndimage as scipy_ndimage
 
-from jax_dcn import splat, splat_points
-from jax_dcn.compat import map_coordinates
+from jax_dcn import correlate, roi_align, sample_points, splat, splat_points
+from jax_dcn.compat import map_coordinates, spline_filter
 from tests.cases import assert_close, thorough
 
 IMAGE = np.random.default_rng(0).integers(0, 250, (4, 5))
@@ -32,6 +33,31 @@ AT = [np.arange(-2, 5.5, 0.5)[:, None], np.arange(-1, 6, 0.25)]
 def test_equals_jax(x, at, order, mode, cval):
     expected = ndimage.map_coordinates(x, at, order, mode, cval)
     np.testing.assert_array_equal(map_coordinates(x, at, order, mode, cval), expected, strict=True)
+
+
+@pytest.mark.parametrize("mode", ["mirror", thorough("reflect"), thorough("wrap")])
+def test_spline_filter_equals_scipy(mode):
+    x = np.random.default_rng(0).normal(size=(21, 25)).astype(">f4")
+    expected = scipy_ndimage.spline_filter(x, mode=mode.replace("wrap", "grid-wrap"))
+    assert_close(spline_filter(x, mode=mode), expected)
+
+
+@pytest.mark.parametrize(
+    "mode", ["constant", *map(thorough, ["nearest", "wrap", "mirror", "reflect"])]
+)
+def test_coefficients_are_sampled_as_in_scipy(mode):
+    x, theirs = IMAGE.astype(">f4"), f"grid-{mode}" if mode in ("constant", "wrap") else mode
+    options = {"order": 3, "cval": 9, "prefilter": False}
+    expected = scipy_ndimage.map_coordinates(x, np.broadcast_arrays(*AT), mode=theirs, **options)
+    assert_close(map_coordinates(x, AT, mode=mode, **options), expected)
+
+
+def test_ten_points_of_a_huge_array_of_coefficients_need_nothing_of_its_size():
+    def sample(x, at):
+        return map_coordinates(x, at, 3, "mirror", prefilter=False)
+
+    shapes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((8192, 8192), (2, 10)))
+    assert jax.jit(sample).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 1 << 20
 
 
 def test_a_spline_passes_through_integer_pixels():
@@ -67,9 +93,37 @@ def ones(*shape):
     return np.ones(shape, np.float32)
 
 
+def sampled(dtype="float32", **options):
+    return sample_points(np.ones((4, 5, 3), dtype), ones(7, 2), **options)
+
+
 MISTAKES = {
     "one to three axes": lambda: map_coordinates(ones(2, 2, 2, 2), ones(4, 3), 1),
     "coordinates has 3 arrays": lambda: map_coordinates(IMAGE, ones(3, 2), 1),
+    "coordinates are complex": lambda: map_coordinates(IMAGE, [1j, 2], 1),
+    "a spline needs at least one pixel": lambda: map_coordinates(ones(0, 3), ones(2, 3), 3),
+    "do not end at the array's edge": lambda: spline_filter(IMAGE, mode="nearest"),
+    "order is 5": lambda: spline_filter(IMAGE, 5),
+    r"pass points\[None\]": lambda: sample_points(ones(16, 32, 32, 3), ones(32, 32, 2)),
+    "Our name for 'border' is 'edge'": lambda: sampled(border="border"),
+    "Our name for 'constant' is 'zeros'": lambda: sampled(border=("edge", "constant")),
+    "Our name for 'bilinear' is 'linear'": lambda: sampled(interpolation="bilinear"),
+    "has no pixels to fill": lambda: sampled(border="edge", fill_value=1),
+    "float16 of x cannot hold": lambda: sampled("float16", fill_value=1e20),
+    "uint8 of x cannot hold": lambda: sampled("uint8", interpolation="nearest", fill_value=-1),
+    "int32 of x cannot hold": lambda: jax.jit(
+        lambda fill: sampled("int32", interpolation="nearest", fill_value=fill)
+    )(0.5),
+    "expected one real number": lambda: sampled(fill_value=ones(3)),
+    r"queries has shape \(7, 4\)": lambda: correlate(ones(4, 5, 3), ones(7, 4), ones(7, 2)),
+    r"queries has shape \(6, 3\)": lambda: correlate(ones(4, 5, 3), ones(6, 3), ones(7, 2)),
+    "window has the value 0": lambda: correlate(ones(4, 5, 3), ones(3), ones(2), window=0),
+    "sampling_ratio is 1099511627776": lambda: roi_align(
+        ones(4, 5, 3), ones(1, 4), output_size=1, sampling_ratio=2**40
+    ),
+    "output_shape is too large": lambda: splat_points(
+        ones(7, 3), ones(7, 2), output_shape=(10**5, 10**5)
+    ),
     "order is 2": lambda: map_coordinates(IMAGE, AT, 2),
     "mode is 'edge'": lambda: map_coordinates(IMAGE, AT, 1, "edge"),
     "too many for integer coordinates": lambda: jax.eval_shape(

@@ -12,6 +12,7 @@ import pytest
 import jax_dcn
 from jax_dcn._backends import select
 from jax_dcn._backends.kernels import modules as _native
+from jax_dcn.compat import map_coordinates
 from tests import native
 from tests.cases import Case
 
@@ -132,6 +133,25 @@ def test_backend_info(modules, monkeypatch):
     assert jax_dcn.backend_info("auto").implementation == "ffi"
     modules("cpu", "99.0.0")
     assert re.search("uses jnp: .*99.0.0", str(jax_dcn.backend_info("auto")))
+
+
+def test_default_implementation_reaches_stand_ins_and_the_cache_of_jit(monkeypatch):
+    @jax.jit
+    def sample(x):
+        return map_coordinates(x, [x, x], 1)
+
+    def calls():
+        return targets(sample.lower(jax.ShapeDtypeStruct((3, 3), "float32")).as_text())
+
+    monkeypatch.setenv("JAX_DCN_IMPLEMENTATION", "jnp")
+    assert not calls()
+    with jax_dcn.default_implementation("ffi"):
+        assert calls()
+        with jax_dcn.default_implementation(None):
+            assert not calls()
+    assert not calls()
+    with pytest.raises(ValueError, match="implementation is 'fast'"):
+        jax_dcn.default_implementation("fast")
 
 
 def test_the_command_line_and_a_light_import():

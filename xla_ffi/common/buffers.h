@@ -22,6 +22,9 @@ class Buffers : public Call {
   Shape offsets_shape() const { return {rows, groups, grid.taps, grid.rank}; }
   Shape mask_shape() const { return {rows, groups, grid.taps}; }
 
+  // For each part and axis, the pixels by which all taps are moved. Null if they are not.
+  const int32_t* origins() const { return optional<int32_t>("origin", ffi::S32, {grid.rank}); }
+
  private:
   void read_grid() {
     const size_t rank = attribute<Integers>("taps").size();
@@ -73,13 +76,14 @@ class Buffers : public Call {
       };
       const int border = has_attribute("open_border") ? attribute<bool>("open_border")
                                                       : entry("borders", 0, int(Border::kWrap) + 1);
-      const Axis axis = {entry("out", 1),      entry("taps", 1),
-                         entry("strides", 0),  entry("pad_low", 1 - kMaxExtent),
-                         entry("dilation", 0), static_cast<Border>(border)};
+      Axis axis = {entry("out", 1),      entry("taps", 1),
+                   entry("strides", 0),  entry("pad_low", 1 - kMaxExtent),
+                   entry("dilation", 0), static_cast<Border>(border)};
       const int64_t reach =
           int64_t{axis.out - 1} * axis.stride + int64_t{axis.taps - 1} * axis.dilation;
-      require(std::max(reach, reach - axis.pad_low) < kMaxExtent,
-              "an axis exceeds the limit of 2^30 - 1");
+      const int64_t room = kMaxExtent - 1 - std::max(reach, reach - axis.pad_low);
+      require(room >= 0, "an axis exceeds the limit of 2^30 - 1");
+      axis.last_origin = static_cast<int32_t>(room);
       grid.axes[i] = axis;
       window = index_product({window, axis.out});
       grid.taps = index_product({grid.taps, axis.taps});

@@ -262,6 +262,8 @@ struct CubicSamples : Separable<Number> {
   using Walk = CubicWalk<Real>;
 
   Grid grid;
+  const int32_t* origins;  // See `Buffers::origins`.
+  int32_t part_rows;
   bool is_spline;  // The weights are then the cubic B-spline's, and otherwise Keys'.
 
   int64_t most_stops(int32_t) const { return 4; }
@@ -279,7 +281,9 @@ struct CubicSamples : Separable<Number> {
       position %= grid.axes[own].out;
     }
     const Real offset = this->offsets[this->offset_index(row, bin, axis)];
-    return {grid, own, offset, grid.axes[own].base(position, 0), size, is_spline};
+    int32_t base = grid.axes[own].base(position, 0);
+    if (origins) base += grid.axes[own].origin(origins[row / part_rows * grid.rank + own]);
+    return {grid, own, offset, base, size, is_spline};
   }
 
   template <class Add>

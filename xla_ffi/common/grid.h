@@ -1,5 +1,5 @@
 // Where a sample lies and how its corners are weighted, for the CPU and the CUDA kernels.
-// jax_dcn/_backends/locate.py has the same rules.
+// jax_dcn/_geometry.py has the same rules.
 #pragma once
 
 #include <cstdint>
@@ -29,6 +29,12 @@ enum class Border { kZeros, kOpen, kEdge, kReflect, kSymmetric, kWrap };
 struct Axis {
   int32_t out, taps, stride, pad_low, dilation;
   Border border;
+  int32_t last_origin;  // A larger one could overflow a position.
+
+  // What a call's "origin" adds to every base. No handler can check a value on a device.
+  JAX_DCN_INLINE int32_t origin(int32_t given) const {
+    return given < 0 ? 0 : given < last_origin ? given : last_origin;
+  }
 
   // The undeformed position of a tap.
   JAX_DCN_INLINE int32_t base(int32_t output, int32_t tap) const {

@@ -105,7 +105,7 @@ class CubicCall : public Buffers {
  public:
   CubicCall(ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes)
       : Buffers(args, rets, attributes,
-                {"spline", "x offsets cotangent", "result x_gradient offsets_gradient"}) {}
+                {"spline", "x offsets origin cotangent", "result x_gradient offsets_gradient"}) {}
 
   template <class Real>
   CubicSamples<Real> problem() const {
@@ -114,6 +114,8 @@ class CubicCall : public Buffers {
     require(rows == int64_t{images} * grid.positions, "offsets needs a row for each position");
     CubicSamples<Real> found{};
     found.grid = grid;
+    found.origins = origins();
+    found.part_rows = rows;
     found.is_spline = attribute<bool>("spline");
     found.rank = grid.rank;
     found.map_count = found.stacked = found.bin_count = 1;

@@ -90,8 +90,10 @@ class Backward : Pass<T, Rank> {
         return;
       }
     }
-    const auto dot = loops_for<T, kCorners>(layout_.run, [](auto loops) { return loops.dot; });
-    const auto sample = loops_for<T, kCorners>(layout_.run, [](auto all) { return all.sample; });
+    const auto dot =
+        loops_for<T, kCorners>(problem_.grid, layout_.run, [](auto loops) { return loops.dot; });
+    const auto sample =
+        loops_for<T, kCorners>(problem_.grid, layout_.run, [](auto all) { return all.sample; });
     const Located<T> located = samples_.in(x_, group, set_);
     bool adds = false;
     this->for_each_run(group, [&](Range run, int64_t channel) {
@@ -110,7 +112,8 @@ class Backward : Pass<T, Rank> {
                                         layout_.runs(pulled, row, group));
       }
     }
-    const auto add = loops_for<T, kCorners>(layout_.run, [](auto loops) { return loops.scatter; });
+    const auto add = loops_for<T, kCorners>(problem_.grid, layout_.run,
+                                            [](auto loops) { return loops.scatter; });
     const Located<T> located = samples_.in(x_gradient_, group, set_);
     this->for_each_run(group, [&](Range run, int64_t channel) {
       add(located, run, layout_.runs(pulled, row, channel));

@@ -130,7 +130,7 @@ struct ChannelLoops {
         }
         if (columns.data) store<kCount>(at(columns) + c, sample.template blend<kCount>(c));
       });
-      T* to = dots + index * Corners;
+      T* to = dots + index * (Corners == 1 ? bundle.corners : Corners);
       if (!add && (Length || run.count % kWidest == 0)) return sum_each<Corners>(wide, to);
       sum_each<Corners>(wide, sums);
       JAX_DCN_UNROLL
@@ -165,6 +165,14 @@ auto loops_for(int64_t length, const Pick& pick) {
     if (length != Length) return loops_for<T, Corners, kNext>(length, pick);
   }
   return pick(ChannelLoops<T, Corners, Length>{});
+}
+
+// The same, but a long run of a nearest sample leaves out all corners but the first, which are
+// outside the image. Their `dots` keep their initial zeros.
+template <class T, int Corners, class Pick>
+auto loops_for(const Grid& grid, int64_t length, const Pick& pick) {
+  if (grid.nearest && length > 32) return pick(ChannelLoops<T, 1, 0>{});
+  return loops_for<T, Corners>(length, pick);
 }
 
 }  // namespace jax_dcn::cpu::JAX_DCN_VARIANT

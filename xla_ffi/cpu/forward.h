@@ -79,7 +79,7 @@ class Forward : Pass<T, Rank> {
         return terms_.push_back(loops_for<T, 2 * kCorners>(layout_.run, make));
       }
     }
-    terms_.push_back(loops_for<T, kCorners>(layout_.run, make));
+    terms_.push_back(loops_for<T, kCorners>(problem_.grid, layout_.run, make));
   }
 
   // The two sets lie one after the other, so a bundle that starts at the first has both.

@@ -114,6 +114,7 @@ void solve(const Buffers& buffers, bool backward, ffi::ThreadPool& pool, SolvePa
     if (name == "sample") result = {rows, grid.taps, channels};
   }
 
+  const int32_t* origins = buffers.origins();
   for (int64_t part = 0; part < buffers.parts; ++part) {
     const auto find = [&](auto*& pointer, const char* name, const Shape& shape,
                           bool required = false) {
@@ -124,6 +125,11 @@ void solve(const Buffers& buffers, bool backward, ffi::ThreadPool& pool, SolvePa
           std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
       pointer = buffers.data<Element>(name, dtype, shape) + part * size;
     };
+    for (int axis = 0; origins && axis < grid.rank; ++axis) {
+      const Axis& whole = grid.axes[axis];
+      problem.grid.axes[axis].pad_low =
+          whole.pad_low - whole.origin(origins[part * grid.rank + axis]);
+    }
     find(problem.x, "x", buffers.x_shape);
     find(problem.offsets, "offsets", offsets);
     find(problem.offsets_tangent, "offsets_tangent", offsets);
@@ -147,9 +153,9 @@ void solve(const Buffers& buffers, bool backward, ffi::ThreadPool& pool, SolvePa
 
 constexpr Vocabulary kForward = {
     "operator workspace_bytes",
-    "x offsets mask kernel x_tangent offsets_tangent mask_tangent kernel_tangent", "result"};
+    "x offsets origin mask kernel x_tangent offsets_tangent mask_tangent kernel_tangent", "result"};
 constexpr Vocabulary kBackward = {"operator workspace_bytes",
-                                  "x offsets mask kernel offsets_tangent cotangent",
+                                  "x offsets origin mask kernel offsets_tangent cotangent",
                                   "x_gradient offsets_gradient mask_gradient kernel_gradient"};
 
 template <bool Backward>

@@ -20,7 +20,7 @@ constexpr int64_t kBundleSamples = 256;
 // What the loops over channels need. Passed by value, so that it stays in registers.
 template <class T>
 struct Located {
-  int64_t rows, taps, stride;
+  int64_t rows, taps, stride, corners;
   const uintptr_t* addresses;  // (corners, stride), of the group's first channel.
   const T* weights;            // (corners, stride), with the mask applied.
 };
@@ -362,7 +362,7 @@ class Samples {
         to[corner * stride + i] = pixel < 0 ? outside : inside;
       }
     }
-    return {bundle_.count, taps_, stride_, &addresses_[first], weights() + first};
+    return {bundle_.count, taps_, stride_, kCorners, &addresses_[first], weights() + first};
   }
 
   template <bool Moved>

@@ -7,9 +7,9 @@ namespace jax_dcn::cuda {
 namespace {
 
 struct BackwardCall {
-  static constexpr Vocabulary kKnown = {"image_positions",
-                                        "x start offsets mask offsets_tangent cotangent x_total",
-                                        "x_gradient offsets_gradient mask_gradient columns"};
+  static constexpr Vocabulary kKnown = {
+      "image_positions", "x start origin offsets mask offsets_tangent cotangent x_total",
+      "x_gradient offsets_gradient mask_gradient columns"};
 
   template <class T>
   static void run(Launcher& on) {

@@ -8,7 +8,7 @@ namespace {
 
 struct SampleCall {
   static constexpr Vocabulary kKnown = {
-      "image_positions", "x start offsets mask offsets_tangent weights", "columns sums"};
+      "image_positions", "x start origin offsets mask offsets_tangent weights", "columns sums"};
 
   template <class T>
   static void run(Launcher& on) {

@@ -44,6 +44,7 @@ class Launcher {
     tile.width = call.channels / call.groups;
     tile.samples = index_product(call.mask_shape());
     tile.start = call.data<int32_t>("start", ffi::S32, {1});
+    tile.origins = call.origins();
     tile.offsets = field("offsets", call.offsets_shape());
     tile.mask = field("mask", call.mask_shape());
     tile.offsets_tangent = field("offsets_tangent", call.offsets_shape());

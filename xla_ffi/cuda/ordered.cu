@@ -26,8 +26,8 @@ Numbering number_cells(const Buffers& call) {
 }
 
 struct CellsCall {
-  static constexpr Vocabulary kKnown = {"image_positions", "x start offsets mask offsets_tangent",
-                                        "cells"};
+  static constexpr Vocabulary kKnown = {"image_positions",
+                                        "x start origin offsets mask offsets_tangent", "cells"};
 
   template <class T>
   static void run(Launcher& on) {
@@ -41,7 +41,8 @@ struct CellsCall {
 
 struct GatherCall {
   static constexpr Vocabulary kKnown = {
-      "image_positions", "x start offsets mask offsets_tangent cells order cotangent x_total",
+      "image_positions",
+      "x start origin offsets mask offsets_tangent cells order cotangent x_total",
       "x_gradient span_sums"};
 
   template <class T>

@@ -27,6 +27,8 @@ struct Position {
     JAX_DCN_UNROLL
     for (int axis = Rank - 1; axis >= 0; --axis) {
       bases[axis] = tile.grid.axes[axis].base(tile.out[axis].pop(within), 0);
+      if (tile.origins)
+        bases[axis] += tile.grid.axes[axis].origin(tile.origins[part * Rank + axis]);
     }
   }
 };

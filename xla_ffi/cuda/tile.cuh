@@ -95,7 +95,7 @@ struct Tile {
   int32_t images, rows, channels, width;  // `width` is the channels of one offset group.
   uint32_t samples;                       // In one part: rows x taps x groups.
   int team_bits;                          // A team of 2^team_bits lanes shares each item.
-  const int32_t* start;
+  const int32_t *start, *origins;         // For the second, see `Buffers::origins`.
   // With a tangent, all results are differentiated in its direction.
   Field offsets, mask, offsets_tangent;
 };

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_dcn._backends.base import Problem
-from jax_dcn._backends.kernels.base import Compiled, separable_pass
+from jax_dcn._backends.kernels import modules
+from jax_dcn._backends.kernels.base import Compiled
 from jax_dcn._backends.kernels.custom_call import custom_call, grid_attributes
+from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import wide_dtype
-from jax_dcn._static.spec import Arrays
 
 # The buffers that may be bfloat16. All others have the dtype that sums run in.
 _CHANNELS = ("x", "kernel", "cotangent", "result")
@@ -22,7 +23,7 @@ def _dtypes(problem: Problem) -> tuple[Any, Any]:
     names = {str(p).lower() for p in (precision if isinstance(precision, tuple) else (precision,))}
     rounds = "kernel" not in problem.operands or names <= {"default", "bfloat16", "fastest"}
     narrow = problem.operands["x"].dtype == jnp.bfloat16 and wide == np.float32
-    narrow &= rounds and not problem.directions and not problem.spec.is_separable
+    narrow &= rounds and not problem.directions
     return jnp.bfloat16 if narrow else wide, wide
 
 
@@ -30,20 +31,19 @@ class CpuKernels(Compiled):
     platforms = ("cpu",)
 
     def takes(self, problem: Problem) -> bool:
-        x = problem.operands["x"]
-        if problem.is_sparse and problem.cotangent is None and _dtypes(problem)[0] != x.dtype:
-            return False  # The kernels would convert all of x for a few samples.
-        return super().takes(problem)
+        dtype = problem.operands["x"].dtype
+        converts = _dtypes(problem)[0] != dtype
+        if dtype == jnp.bfloat16:
+            # The kernels widen it themselves on most processors, and for products of odd sizes.
+            converts |= "kernel" in problem.operands or "BF16" not in modules.describe("cpu")
+        return not (converts and problem.must_not_copy_x) and super().takes(problem)
 
     def solve(self, problem: Problem) -> Arrays:
-        is_jvp = problem.cotangent is None and len(problem.directions) == 1
-        if is_jvp and not problem.spec.is_separable:
+        if problem.cotangent is None and len(problem.directions) == 1:
             return self.run_pass(problem)  # The forward pass takes all tangents of a JVP at once.
         return super().solve(problem)
 
     def run_pass(self, problem: Problem) -> Arrays:
-        if problem.spec.is_separable:
-            return separable_pass("cpu", problem, _dtypes(problem)[0])
         operands = dict(problem.operands)
         for direction in problem.directions:
             operands |= {f"{role}_tangent": array for role, array in direction.items()}
@@ -57,9 +57,10 @@ class CpuKernels(Compiled):
         def dtype(name: str) -> Any:
             return stored if name.removesuffix("_tangent") in _CHANNELS else wide
 
+        buffers = {role: array.astype(dtype(role)) for role, array in operands.items()}
         found = custom_call(
             f"jax_dcn_cpu_{name}_v1",
-            {role: array.astype(dtype(role)) for role, array in operands.items()},
+            {**buffers, "origin": problem.origin},
             {role: (shape, dtype(role)) for role, shape in shapes.items()},
             operator=problem.spec.operator,
             workspace_bytes=np.int64(problem.spec.budget.bytes),

@@ -11,12 +11,12 @@ from jax import lax
 
 from jax_dcn._backends import tiled
 from jax_dcn._backends.base import Problem
-from jax_dcn._backends.kernels.base import Compiled, separable_pass
+from jax_dcn._backends.kernels.base import Compiled
 from jax_dcn._backends.kernels.custom_call import Buffer, custom_call, grid_attributes
 from jax_dcn._backends.slabs import in_slabs
 from jax_dcn._backends.tiled import Sampler, Tile
+from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import MAX_INDEX, ceil_div, is_static, wide_dtype
-from jax_dcn._static.spec import Arrays
 
 _SPAN = 128  # kSpan in xla_ffi/cuda/ordered.cuh
 _SORT_BYTES_PER_SAMPLE = 24  # An int32 cell and index, before, during and after the sort.
@@ -92,6 +92,7 @@ class CudaSampler(Sampler):
     ) -> Arrays:
         if tile.size == self.problem.operands["offsets"].shape[0]:
             operands["x_total"] = None  # The only tile starts from zeros.
+        operands["origin"] = self.problem.origin
         return custom_call(
             f"jax_dcn_cuda_{name}_v1",
             {"x": self.x, **tile._replace(start=tile.start[None])._asdict(), **operands},
@@ -150,18 +151,9 @@ class CudaKernels(Compiled):
     platforms = ("cuda",)
 
     def takes(self, problem: Problem) -> bool:
-        if not problem.spec.is_separable:
-            return is_static(problem.image_positions) and super().takes(problem)
-        # The separable kernels add with atomics, and place samples in the dtype of their sums.
-        ordered = problem.spec.reproducible and problem.cotangent is not None
-        dtypes = (array.dtype for array in problem.operands.values())
-        wider = wide_dtype(*dtypes) != wide_dtype(problem.operands["x"].dtype)
-        return not (ordered or wider) and super().takes(problem)
+        return is_static(problem.image_positions) and super().takes(problem)
 
     def run_pass(self, problem: Problem) -> Arrays:
-        if problem.spec.is_separable:
-            return separable_pass("cuda", problem, problem.operands["x"].dtype)
-
         def run(problem: Problem) -> Arrays:
             return tiled.run_pass(CudaSampler(problem))
 

@@ -14,8 +14,9 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import is_static
-from jax_dcn._static.spec import BORDERS, Arrays, Spec
+from jax_dcn._static.spec import BORDERS, Spec
 
 Buffer = tuple[tuple[int, ...], Any]  # A shape and a dtype.
 

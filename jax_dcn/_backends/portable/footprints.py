@@ -17,10 +17,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_dcn._backends.base import Problem
-from jax_dcn._backends.locate import as_int32, locate, rounded_product
+from jax_dcn._backends.locate import locate
 from jax_dcn._backends.tiled import Tile
+from jax_dcn._geometry import as_int32, cubic_weights, rounded_product
+from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import MAX_EXTENT, wide_dtype
-from jax_dcn._static.spec import KEYS_A, Arrays
 
 # Adaptive samples are over half a pixel apart, so at most 6 touch a pair of pixels. One more at
 # each end makes rounding harmless.
@@ -112,23 +113,11 @@ class Cubic(Footprints):
         return found
 
 
-def cubic_weights(interpolation: str, fraction: Any) -> list[Any]:
-    """Of the four pixels around a sample. Takes anything with arithmetic, such as ONNX values."""
+def _quotient(numerator: jax.Array, divisor: Any) -> jax.Array:
+    """XLA would multiply by the reciprocal of a divisor that is constant or broadcast.
 
-    def inner(d: Any) -> Any:
-        if interpolation == "spline":
-            return (d * 0.5 - 1) * d * d + 2 / 3
-        return (d * (KEYS_A + 2) - (KEYS_A + 3)) * d * d + 1
-
-    def outer(d: Any, rest: Any) -> Any:
-        return rest * rest * (rest * (1 / 6) if interpolation == "spline" else d * KEYS_A)
-
-    rest = fraction * -1 + 1
-    return [outer(fraction, rest), inner(fraction), inner(rest), outer(rest, fraction)]
-
-
-def _quotient(numerator: jax.Array, divisor: int) -> jax.Array:
-    """XLA would multiply by a constant's reciprocal, which makes 21 / 7 come out above 3."""
+    That makes 21 / 7 come out above 3, and moves a sample on the map's edge off the map.
+    """
     return numerator / jnp.where(jnp.isnan(numerator), 1, divisor).astype(numerator.dtype)
 
 
@@ -141,7 +130,9 @@ class _Line(NamedTuple):
     size: Any  # Of the map.
 
     def position(self, sample: Any) -> jax.Array:
-        return self.start + (sample + 0.5) * self.length / jnp.maximum(self.sample_count, 1)
+        return self.start + _quotient(
+            (sample + 0.5) * self.length, jnp.maximum(self.sample_count, 1)
+        )
 
     def cell(self, position: jax.Array) -> jax.Array:
         limited = jnp.clip(lax.stop_gradient(position), 0, MAX_EXTENT)

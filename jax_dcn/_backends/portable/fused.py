@@ -10,14 +10,31 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_dcn._backends.base import Problem
-from jax_dcn._backends.locate import Along, corner_weights
+from jax_dcn._backends.base import Backend, Problem
+from jax_dcn._backends.portable.tuning import CpuTuning
+from jax_dcn._geometry import Along, corner_weights
+from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import MAX_EXTENT, is_static, wide_dtype
+
+
+class Fused(Backend):
+    implementation, platforms = "jnp", ("cpu",)
+
+    def takes(self, problem: Problem) -> bool:
+        return takes(problem)
+
+    def solve(self, problem: Problem) -> Arrays:
+        return {"result": CpuTuning().apart(problem.operands["x"], lambda: forward(problem))}
 
 
 def takes(problem: Problem) -> bool:
     spec, operands = problem.spec, problem.operands
-    if problem.cotangent is not None or set(operands) != {"x", "offsets"}:
+    if (
+        problem.cotangent is not None
+        or problem.directions
+        or problem.origin is not None
+        or set(operands) != {"x", "offsets"}
+    ):
         return False
     is_linear = spec.operator == "aggregate" and spec.interpolation == "linear"
     one_sample = spec.grid.tap_count == operands["offsets"].shape[1] == len(spec.grid.levels) == 1

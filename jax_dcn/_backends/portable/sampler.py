@@ -11,16 +11,14 @@ import numpy as np
 from jax import lax
 
 from jax_dcn._backends.base import Problem
-from jax_dcn._backends.locate import corner_weights, locate, pixels_per_offset
+from jax_dcn._backends.locate import locate, pixels_per_offset
 from jax_dcn._backends.portable.tables import BorderedTable, Table
-from jax_dcn._backends.portable.tuning import CpuTuning, Tuning
+from jax_dcn._backends.portable.tuning import Tuning
 from jax_dcn._backends.tiled import Sampler, Tile
-from jax_dcn._static.sizes import wide_dtype
-from jax_dcn._static.spec import Arrays
+from jax_dcn._geometry import corner_weights
+from jax_dcn._static.roles import Arrays
 
 T = TypeVar("T")
-
-_CPU_STAGE_BYTES = 4 << 20
 
 
 class _Samples(NamedTuple):
@@ -32,21 +30,20 @@ class _Samples(NamedTuple):
 
 
 class RowSampler(Sampler):
-    tuning = Tuning()
-
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, tuning: Tuning) -> None:
         super().__init__(problem)
-        self.column_dtype = self.wide
-        # Before a loop over the taps, XLA widens all of a narrow x, even for a few samples.
-        self.by_tap = self.is_summed and not (problem.is_sparse and self.x.dtype != self.wide)
+        self.tuning, self.column_dtype = tuning, self.wide
         self.table = (BorderedTable if BorderedTable.pays(problem) else Table)(problem)
 
     def _apart(self, compute: Callable[[], T]) -> T:
         return self.tuning.apart(self.x, compute)
 
+    def _read(self, rows: jax.Array) -> jax.Array:
+        return self.tuning.read_rows(self.table.rows, rows, self.table.mode)
+
     def _stage_bytes(self) -> int:
         """One position's share of an intermediate array."""
-        return (1 if self.by_tap else self.taps) * self.channels * self.wide.itemsize
+        return (1 if self.is_summed else self.taps) * self.channels * self.wide.itemsize
 
     def tile_size(self) -> int:
         rank, corners = self.grid.rank, 2**self.grid.rank
@@ -54,7 +51,12 @@ class RowSampler(Sampler):
         stages = 2 + (corners + rank + 1 if self.is_backward else 0)
         per_sample = (4 if self.is_backward else 3) * (rank + 1) + corners
         indices = per_sample * self.taps * self.groups * self.wide.itemsize
-        return self.spec.budget.count(stages * self._stage_bytes() + indices)
+        fitting = self.spec.budget.count(stages * self._stage_bytes() + indices)
+        cached = self.tuning.cached_bytes if self.is_summed else self.tuning.column_bytes
+        return min(fitting, cached // self._stage_bytes())
+
+    def new_rows(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        return super().new_rows(shape, self.tuning.working_dtype(dtype))
 
     def _locate(self, tile: Tile, order: tuple[int, int, int]) -> _Samples:
         """Arrays of shape `(T, G, K)`, transposed by `order`."""
@@ -85,7 +87,7 @@ class RowSampler(Sampler):
 
     def _blend(self, samples: _Samples, slope_axis: int | None = None) -> jax.Array:
         terms = (
-            self.table.read(rows).astype(self.wide) * weights
+            self._read(rows).astype(self.wide) * weights
             for rows, weights in self._corners(samples, slope_axis)
         )
         return functools.reduce(operator.add, terms)
@@ -98,12 +100,6 @@ class RowSampler(Sampler):
         return self._columns(self._all_taps(tile), tile.size)
 
     def sums(self, tile: Tile, weights: jax.Array | None) -> jax.Array:
-        if not self.by_tap:
-            columns = self.columns(tile)[0]
-            if weights is not None:
-                columns *= weights[None].astype(self.wide)
-            return columns.sum(1)
-
         def add_tap(total: jax.Array, tap: tuple[_Samples, Any]) -> tuple[jax.Array, None]:
             samples, scales = tap
             values = self._blend(samples).reshape(total.shape)
@@ -121,11 +117,9 @@ class RowSampler(Sampler):
         self, tile: Tile, cotangent: jax.Array, x_gradient: Any, wanted: Collection[str]
     ) -> Arrays:
         found = {}
-        if self.is_summed and not self.by_tap:
-            cotangent = jnp.broadcast_to(cotangent, (1, tile.size, self.taps, self.channels))
         rows = jnp.moveaxis(cotangent.astype(self.wide), 0, 2).reshape(-1, self.width)
         pull_back = functools.partial(self._pull_back, wanted, rows)
-        if self.by_tap:
+        if self.is_summed:
             found["x"], fields = lax.scan(pull_back, x_gradient, self._by_tap(tile))
             shape, order = (self.taps, tile.size, self.groups), (1, 2, 0)
         else:
@@ -165,21 +159,8 @@ class RowSampler(Sampler):
         return self.table.to_x(x_gradient)
 
 
-class CpuRowSampler(RowSampler):
-    """The same steps, arranged for XLA's CPU compiler and for a CPU's caches."""
-
-    tuning = CpuTuning()
-
-    def new_rows(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        return super().new_rows(shape, wide_dtype(dtype))
-
-    def tile_size(self) -> int:
-        stage = self.tuning.cached_bytes if self.by_tap else _CPU_STAGE_BYTES
-        return min(super().tile_size(), stage // self._stage_bytes())
-
-
 class LabelSampler(RowSampler):
     """Nearest sampling of integers or booleans, which no arithmetic may touch."""
 
     def sums(self, tile: Tile, weights: jax.Array | None) -> jax.Array:
-        return self.table.read(self._all_taps(tile).place[0])
+        return self._read(self._all_taps(tile).place[0])

@@ -1,20 +1,27 @@
 """Reads and adds whole rows of a matrix. A row of -1 reads as zero, and takes nothing."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-_GATHER = lax.GatherDimensionNumbers((1,), (0,), (0,))
-_SCATTER = lax.ScatterDimensionNumbers((1,), (0,), (0,))
+
+def as_rows(array: jax.Array, width: int) -> jax.Array:
+    """Rows of one entry make a vector, since XLA would copy a matrix of them to another layout."""
+    rows = math.prod(array.shape[:-1]) * (array.shape[-1] // width)
+    return array.reshape((rows, width) if width > 1 else rows)
 
 
-def read_rows(matrix: jax.Array, rows: jax.Array, mode: str = "fill") -> jax.Array:
-    size = (1, matrix.shape[1])
-    return lax.gather(matrix, rows.reshape(-1, 1), _GATHER, size, mode=mode, fill_value=0)
+def read_rows(table: jax.Array, rows: jax.Array, mode: str = "fill") -> jax.Array:
+    numbers = lax.GatherDimensionNumbers((1,), (0,) * (table.ndim - 1), (0,))
+    size = (1, *table.shape[1:])
+    return lax.gather(table, rows.reshape(-1, 1), numbers, size, mode=mode, fill_value=0)
 
 
 def add_rows(total: jax.Array, rows: jax.Array, parts: jax.Array, mode: str = "fill") -> jax.Array:
-    return lax.scatter_add(total, rows.reshape(-1, 1), parts, _SCATTER, mode=mode)
+    numbers = lax.ScatterDimensionNumbers((1,), (0,) * (total.ndim - 1), (0,))
+    return lax.scatter_add(total, rows.reshape(-1, 1), parts, numbers, mode=mode)
 
 
 def add_rows_in_order(total: jax.Array, rows: jax.Array, parts: jax.Array) -> jax.Array:

@@ -17,13 +17,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_dcn._backends.base import Problem
-from jax_dcn._backends.locate import as_int32
 from jax_dcn._backends.portable.footprints import CANDIDATES, Bins, Cubic, take
-from jax_dcn._backends.portable.scatter import add_rows, add_rows_in_order, read_rows
+from jax_dcn._backends.portable.scatter import add_rows, add_rows_in_order, as_rows
 from jax_dcn._backends.portable.tuning import Tuning
 from jax_dcn._backends.ranges import get_range, loop_over_ranges, put_range
+from jax_dcn._geometry import as_int32
+from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import is_static, wide_dtype
-from jax_dcn._static.spec import Arrays
 
 # A step counts up to the square of its patches in an int32.
 _MOST_PATCHES = 1 << 15
@@ -63,16 +63,15 @@ class _MapPass:
         self.problem, self.tuning, self.level = problem, tuning, level
         self.role, self.bins = problem.spec.map_roles[level], problem.spec.grid.tap_count
         self.footprints = (Bins if problem.spec.operator == "pool" else Cubic)(problem, level)
-        self.x = lax.collapse(problem.operands[self.role], 0, 2)
-        self.wide, self.channels = wide_dtype(self.x.dtype), self.x.shape[-1]
+        self.channels = problem.operands["x"].shape[-1]
+        self.x = as_rows(problem.operands[self.role], self.channels)
+        self.wide = wide_dtype(self.x.dtype)
         self.outputs = problem.result_shape[0] * self.bins
         self.cotangent: Any = problem.cotangent
         if self.cotangent is not None:
             self.cotangent = self.cotangent.reshape(self.outputs, self.channels)
         self.sorts = problem.spec.reproducible and not tuning.adds_in_order
         self.add = add_rows_in_order if self.sorts else add_rows
-        # Before a loop or many gathers, XLA widens all of a narrow x, even for a few samples.
-        self.loops = not (problem.is_sparse and self.x.dtype != self.wide)
 
     def run(self, totals: Arrays) -> Arrays:
         if self.footprints.pair_count and len(self.problem.spec.grid.levels) == 1:
@@ -83,7 +82,7 @@ class _MapPass:
         """The most outputs, or patches, that one step may take."""
         rank, pairs = len(self.footprints.space), self.footprints.pair_count
         corners, patches = 2**rank, (pairs or 1) ** rank
-        row = self.channels * self.wide.itemsize * (1 if self.loops else patches)
+        row = self.channels * self.wide.itemsize
         rows, copies = 2 + corners, 3
         if self.cotangent is not None:
             rows, copies = rows + corners * (3 if self.sorts else 1), 8
@@ -166,11 +165,8 @@ class _MapPass:
             rows.append(lax.collapse(jnp.where(exists, row, -1), 0, rank))
         return weights, rows
 
-    def _over_patches(self, step: Callable[..., Any], carry: Any, *corners: Corners) -> Any:
-        return lax.scan(step, carry, corners, unroll=not self.loops)
-
     def _read(self, rows: jax.Array) -> jax.Array:
-        return read_rows(self.x, rows).astype(self.wide)
+        return self.tuning.read_rows(self.x, rows).astype(self.wide)
 
     def _sums(self, outputs: jax.Array, patch: Any, active: Any) -> jax.Array:
         def add(total: jax.Array, corners: tuple[Corners, Corners]) -> tuple[jax.Array, None]:
@@ -183,12 +179,8 @@ class _MapPass:
             self.x,
             lambda: self._corners(outputs, patch, active, self.footprints.read_fields(outputs)),
         )
-        if not self.loops:
-            weights, rows = map(jnp.concatenate, corners)
-            pixels = self._read(rows).reshape(*rows.shape, self.channels)
-            return (weights[..., None] * pixels).sum(0)
         zeros = jnp.zeros_like(self.x, self.wide, (outputs.shape[0], self.channels))
-        return self._over_patches(add, zeros, *corners)[0]
+        return lax.scan(add, zeros, corners)[0]
 
     def _pull_back(
         self, totals: Arrays, cotangent: jax.Array, outputs: jax.Array, patch: Any, active: Any
@@ -203,19 +195,19 @@ class _MapPass:
                 total = self.add(total, some, weight[:, None] * cotangent)
             return total, None
 
-        def dots(_: None, corners: tuple[Corners]) -> tuple[None, Corners]:
+        def dots(_: None, corners: Corners) -> tuple[None, Corners]:
             products = self.tuning.apart(
-                self.x, lambda: [self._read(some) * cotangent for some in corners[0]]
+                self.x, lambda: [self._read(some) * cotangent for some in corners]
             )
             # On a CPU this is several times faster than `sum`.
             ones = jnp.ones(self.channels, self.wide)
             return None, [jnp.dot(product, ones, precision="highest") for product in products]
 
         if self.role in totals:
-            totals[self.role] = self._over_patches(scatter, totals[self.role], weights, rows)[0]
+            totals[self.role] = lax.scan(scatter, totals[self.role], (weights, rows))[0]
         if moving := [role for role in fields if role in totals]:
             pull = jax.vjp(corners, fields, has_aux=True)[1]
-            (slopes,) = pull(self._over_patches(dots, None, rows)[1])
+            (slopes,) = pull(lax.scan(dots, None, rows)[1])
             at = self.footprints.field_rows(outputs)
             for role in moving:
                 part = slopes[role].astype(totals[role].dtype)

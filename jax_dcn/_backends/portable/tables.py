@@ -11,9 +11,10 @@ import jax.numpy as jnp
 
 from jax_dcn._backends.base import Problem
 from jax_dcn._backends.locate import Located
-from jax_dcn._backends.portable.scatter import add_rows, read_rows
+from jax_dcn._backends.portable.scatter import add_rows, as_rows
+from jax_dcn._static.roles import offset_groups
 from jax_dcn._static.sizes import is_static
-from jax_dcn._static.spec import ZERO_BORDERS, offset_groups
+from jax_dcn._static.spec import ZERO_BORDERS
 
 
 class Table:
@@ -30,7 +31,7 @@ class Table:
         self.rows = self._as_rows(self.x)
 
     def _as_rows(self, pixels: jax.Array) -> jax.Array:
-        return pixels.reshape(math.prod(pixels.shape[:-1]) * self.groups, -1)
+        return as_rows(pixels, pixels.shape[-1] // self.groups)
 
     def place(self, located: Located, group: Any) -> list[jax.Array]:
         """What `corners` needs to know of each sample."""
@@ -47,9 +48,6 @@ class Table:
     def corners(self, place: list[jax.Array]) -> list[jax.Array]:
         """The row of each corner."""
         return place
-
-    def read(self, rows: jax.Array) -> jax.Array:
-        return read_rows(self.rows, rows, self.mode)
 
     def add(self, gradient: jax.Array, rows: jax.Array, update: jax.Array) -> jax.Array:
         return add_rows(gradient, rows, update, self.mode)
@@ -77,7 +75,8 @@ class BorderedTable(Table):
         )
         self.distances = list(map(sum, itertools.product(*[(0, step) for step in self.steps])))
         self.outside = len(self.x) * self.image_step
-        self.rows = jnp.pad(self._as_rows(bordered), [(0, self.distances[-1] + 1), (0, 0)])
+        rows = self._as_rows(bordered)
+        self.rows = jnp.pad(rows, [(0, self.distances[-1] + 1), (0, 0)][: rows.ndim])
 
     @staticmethod
     def pays(problem: Problem) -> bool:

@@ -5,12 +5,11 @@ import jax.numpy as jnp
 
 from jax_dcn._backends.base import Problem
 from jax_dcn._backends.portable.backend import Portable
-from jax_dcn._backends.portable.tuning import TpuTuning
 from jax_dcn._backends.slabs import in_slabs
 from jax_dcn._backends.tpu.sampler import SlabSampler
 from jax_dcn._backends.tpu.table import LANES, Packing
+from jax_dcn._static.roles import Arrays, offset_groups
 from jax_dcn._static.sizes import is_static, wide_dtype
-from jax_dcn._static.spec import Arrays, offset_groups
 
 # With more pixels than this for each sample, copying them all is not worth the rows it saves.
 _MOST_PIXELS_A_SAMPLE = 16
@@ -52,12 +51,10 @@ def plan(problem: Problem) -> tuple[Packing, int | None]:
 
 
 class TpuPortable(Portable):
-    platforms = ("tpu",)
-    tuning = TpuTuning()
+    def takes(self, problem: Problem) -> bool:
+        return problem.has_floats
 
     def run_pass(self, problem: Problem) -> Arrays:
-        if problem.spec.is_separable or not problem.has_floats:
-            return super().run_pass(problem)
         packing, images = plan(problem)
         if images is None:
             return SlabSampler(problem, packing).run()

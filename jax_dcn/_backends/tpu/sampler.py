@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_dcn._backends.base import Problem
-from jax_dcn._backends.locate import corner_weights, locate, pixels_per_offset
+from jax_dcn._backends.locate import locate, pixels_per_offset
 from jax_dcn._backends.tiled import Tile
 from jax_dcn._backends.tpu.filter import column_filter
 from jax_dcn._backends.tpu.table import (
@@ -25,8 +25,9 @@ from jax_dcn._backends.tpu.table import (
     resize,
     round_up,
 )
+from jax_dcn._geometry import corner_weights
+from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import ceil_div, is_static, wide_dtype
-from jax_dcn._static.spec import Arrays
 
 # Enough to hide a step's fixed costs, and little to pad when the count is symbolic.
 _MOST_TILE_POSITIONS = 8192

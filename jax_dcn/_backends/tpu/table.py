@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_dcn._backends.locate import Along, Located
+from jax_dcn._backends.locate import Located
 from jax_dcn._backends.portable.scatter import add_rows, read_rows
+from jax_dcn._geometry import Along
 from jax_dcn._static.sizes import ceil_div, is_static
 from jax_dcn._static.spec import ZERO_BORDERS, Spec
 

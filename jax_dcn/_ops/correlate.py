@@ -1,0 +1,111 @@
+"""The dot products of queries with the samples in a window around their points."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_dcn._checks import arguments, operands
+from jax_dcn._checks.arguments import Border, Options, PerAxis
+from jax_dcn._core.mesh import sharded_like_operands
+from jax_dcn._core.primitive import sample_products
+from jax_dcn._ops.points import checked_field
+from jax_dcn._static.grid import Grid, check_extent
+from jax_dcn._static.roles import Arrays
+from jax_dcn._static.sizes import MAX_EXTENT, wide_dtype
+from jax_dcn._static.spec import Spec
+
+
+def correlate(
+    x: ArrayLike,
+    queries: ArrayLike,
+    points: ArrayLike,
+    *,
+    window: PerAxis = 1,
+    dilation: PerAxis = 1,
+    border: Border = "zeros",
+    implementation: str | None = None,
+    workspace_bytes: int | None = None,
+    reproducible: bool = False,
+) -> jax.Array:
+    """Each query's dot products with the linear samples of `x` in a window around its point.
+
+    Entry t reads at `point + dilation * (t - (window - 1) / 2)`, and is not scaled. Neither the
+    samples nor the products of all pairs are held.
+
+    Args:
+        x: `(*batch, *space, C)`.
+        queries: `(*batch, *any, C)`.
+        points: `(*batch, *any, D)`, in pixels and in axis order (y, x). Axes of size 1 broadcast
+            between the three arrays.
+        window: The entries on each axis: an int, or one per axis.
+        dilation: The pixels from one entry to the next: an int, or one per axis.
+        border: What lies outside the image, as in `deform_conv`.
+        implementation: Chooses jnp or the compiled kernels, as in `deform_conv`.
+        workspace_bytes: Bounds the temporary memory, as in `deform_conv`.
+        reproducible: Makes gradients bit-identical from run to run on one device.
+
+    Returns:
+        `(*batch, *any, *window)`, in the promoted dtype of `x` and `queries`.
+
+    Examples:
+        >>> import jax.numpy as jnp, jax_dcn
+        >>> row = jnp.array([[0.0], [10.0], [20.0], [30.0]])
+        >>> jax_dcn.correlate(row, jnp.array([2.0]), jnp.array([1.5]), window=3).tolist()
+        [10.0, 30.0, 50.0]
+    """
+    x, queries = operands.float_array("x", x), operands.float_array("queries", queries)
+    points, space = checked_field(x, "points", points, "*any")
+    rank, batch_rank = len(space), x.ndim - len(space) - 1
+    if queries.shape[-1:] != x.shape[-1:] or not operands.batches_fit(
+        queries.shape[:-1], points.shape[:-1]
+    ):
+        raise ValueError(
+            f"queries has shape {queries.shape}; for x {x.shape} and points {points.shape}, "
+            f"expected (*batch, *any, C) = {(*points.shape[:-1], x.shape[-1])}. An axis before the "
+            "last may have size 1, to be shared."
+        )
+    taps = arguments.per_axis("window", window, rank)
+    steps = arguments.per_axis("dilation", dilation, rank)
+    for axis in range(rank):
+        check_extent(axis, space[axis] + taps[axis] * steps[axis])
+    # An even window's middle lies between two pixels, which `_evaluate` makes up for.
+    pads = tuple(((count - 1) * step + 1) // 2 for count, step in zip(taps, steps, strict=True))
+    options = Options(border, implementation, workspace_bytes, reproducible)
+    spec = arguments.make_spec("aggregate", Grid.of_windows(space, taps, pads, steps), options)
+    if queries.shape[batch_rank:-1] != points.shape[batch_rank:-1]:
+        # Only a batch axis can be shared without a copy.
+        x, batch_rank = jnp.expand_dims(x, range(batch_rank, points.ndim - 1)), points.ndim - 1
+    arrays = {"x": x, "offsets": points[..., None, None, :], "result": queries}
+    return sharded_like_operands(_evaluate, spec, batch_rank, arrays)
+
+
+def _evaluate(spec: Spec, batch_rank: int, arrays: Arrays) -> jax.Array:
+    dtype, grid = operands.promoted_dtype(arrays["x"], arrays["result"]), spec.grid
+    arrays = arrays | {role: arrays[role].astype(dtype) for role in ("x", "result")}
+    points = arrays["offsets"].astype(wide_dtype(dtype, arrays["offsets"].dtype))
+    halves = [(n - 1) * step % 2 / 2 for n, step in zip(grid.taps, grid.dilation, strict=True)]
+    if any(halves):
+        points = jnp.stack([points[..., axis] + half for axis, half in enumerate(halves)], -1)
+    wider = tuple(count + 1 for count in grid.taps)
+    # With fewer channels, the products with whole pixels would take more memory than the operands.
+    pays = math.prod(wider) < min(2**grid.rank * grid.tap_count, arrays["x"].shape[-1] + 1)
+    if not (pays and set(grid.dilation) == {1} and "open" not in spec.borders):
+        found = sample_products(spec, batch_rank, arrays | {"offsets": points})
+        return found.reshape(*found.shape[:-1], *grid.taps).astype(dtype)
+
+    # The entries share one fraction, so they are blends of the products with whole pixels.
+    cells = jnp.floor(lax.stop_gradient(points))
+    pixels = Grid.of_windows(grid.levels[0].space, wider, grid.pad_low, grid.dilation)
+    spec = dataclasses.replace(spec, grid=pixels, interpolation="nearest")
+    found = sample_products(spec, batch_rank, arrays | {"offsets": cells})
+    found = found.reshape(*found.shape[:-1], *wider)
+    fractions = jnp.where(abs(points) >= MAX_EXTENT, 0, points - cells).astype(found.dtype)
+    for axis, count in enumerate(grid.taps):
+        fraction = fractions[..., axis].reshape(*points.shape[:-3], *(1,) * grid.rank)
+        low, high = (lax.slice_in_dim(found, s, s + count, axis=axis - grid.rank) for s in (0, 1))
+        found = low * (1 - fraction) + high * fraction
+    return found.astype(dtype)

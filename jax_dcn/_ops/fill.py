@@ -1,0 +1,76 @@
+"""`fill_value`: the primitive reads zeros outside the image, so the fill's share is added after."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_dcn._geometry import as_int32, cubic_weights, place_along
+from jax_dcn._static.sizes import wide_dtype
+from jax_dcn._static.spec import ZERO_BORDERS, Spec
+
+
+def is_plain_zero(value: Any) -> bool:
+    return isinstance(value, numbers.Number) and value == 0
+
+
+def checked_fill(value: Any, dtype: Any, spec: Spec) -> jax.Array | None:
+    """The value in `dtype`, or None if it changes nothing."""
+    if is_plain_zero(value):
+        return None
+    if set(spec.borders).isdisjoint(ZERO_BORDERS):
+        raise ValueError(
+            f"fill_value is given, but the border {spec.borders} has no pixels to fill. Pass "
+            "border='zeros' for at least one axis."
+        )
+    is_traced = isinstance(value, jax.core.Tracer)
+    given = value if is_traced else np.asarray(value)
+    if given.ndim or not (given.dtype.kind in "biu" or jnp.issubdtype(given.dtype, jnp.floating)):
+        raise TypeError(f"fill_value is {value!r}; expected one real number.")
+    has_floats = jnp.issubdtype(dtype, jnp.floating)
+    with np.errstate(over="ignore", invalid="ignore"):
+        held = given.astype(dtype)
+    if is_traced:
+        fits = has_floats or np.can_cast(given.dtype, dtype)
+        fits |= jax.typeof(given).weak_type and given.dtype.kind == "i"
+    else:
+        fits = np.isfinite(held) == np.isfinite(given) if has_floats else held == given
+    if not fits:
+        raise ValueError(f"fill_value is {value!r}, which the {dtype} of x cannot hold.")
+    return jnp.asarray(held)
+
+
+def filled(spec: Spec, samples: jax.Array, offsets: jax.Array, fill: jax.Array) -> jax.Array:
+    """Takes samples `(..., C)` of an image that has zeros around it, and offsets `(..., 1, D)`."""
+    grid, is_inside = spec.grid, True
+    covered: Any = 1.0
+    offsets = offsets.astype(wide_dtype(offsets.dtype, samples.dtype))
+    for axis, border in enumerate(spec.borders):
+        if border not in ZERO_BORDERS:
+            continue
+        offset, size = offsets[..., axis], as_int32(grid.levels[0].space[axis])
+        base = as_int32(-grid.pad_low[axis])
+        if grid.strides[axis]:
+            base += lax.broadcasted_iota(
+                jnp.int32, offset.shape, offset.ndim - 1 - grid.rank + axis
+            )
+        # A cubic sample reaches further than `Along.inside` says for a border of zeros.
+        rule = "wrap" if spec.is_separable else border
+        along = place_along(offset, base, size, rule, spec.nearest)
+        first, weights = 0, [1 - along.fraction, along.fraction][: 2 - spec.nearest]
+        if spec.is_separable:
+            first, weights = -1, cubic_weights(spec.interpolation, along.fraction)
+        pixels = [along.cell + (first + step) for step in range(len(weights))]
+        exist = [along.inside & (pixel >= 0) & (pixel < size) for pixel in pixels]
+        covered *= sum(jnp.where(*pair, 0) for pair in zip(exist, weights, strict=True))
+        is_inside &= exist[0] & exist[-1]
+    if spec.nearest:
+        is_nan = jnp.isnan(offsets).any(-1) & jnp.issubdtype(samples.dtype, jnp.floating)
+        return jnp.where(is_inside | is_nan, samples, fill)
+    # A fill of NaN must reach neither the samples that lie inside, nor their gradients.
+    wide = wide_dtype(samples.dtype)
+    share = jnp.where(is_inside, 0, fill.astype(wide)) * jnp.asarray(1 - covered, wide)
+    return (samples.astype(wide) + share).astype(samples.dtype)
