@@ -25,6 +25,7 @@ nav:
   - Layers:
       - layers.md
       - dcnv3-dcnv4.md
+      - attention.md
       - seeing.md
       - examples.md
   - Other frameworks:
