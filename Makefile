@@ -124,12 +124,13 @@ tpu-counts: $(TPU_VENV)/installed
 	$(NO_TPU) $(TPU_VENV)/bin/python -m tests.compile.print_tpu_counts $(ARGS)
 
 # Links against glibc 2.17 and a static C++ library, whatever this machine has. Every driver of CUDA
-# 12 or 13 loads what nvcc 12 builds, and 12.9 is the last of those.
+# 12 or 13 loads what nvcc 12 builds, and 12.9 is the last of those. The tools bring a Python of their
+# own, so the user's is looked up before they come onto PATH.
 wheel: $(WHEEL_TOOLS)/installed
 	rm -rf dist build/wheel
 	micromamba run -p $(WHEEL_TOOLS) sh -c 'CUDACXX=$(WHEEL_TOOLS)/bin/nvcc \
 		LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL" \
-		$(PYTHON) -m pip wheel --no-deps --wheel-dir build/wheel \
+		"$(shell $(PYTHON) -c 'import sys; print(sys.executable)')" -m pip wheel --no-deps --wheel-dir build/wheel \
 		-Ccmake.define.JAX_DCN_CPU=ON -Ccmake.define.JAX_DCN_CUDA=ON .'
 	micromamba run -p $(WHEEL_TOOLS) auditwheel repair --wheel-dir dist build/wheel/*.whl
 
