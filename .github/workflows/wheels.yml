@@ -16,11 +16,11 @@ jobs:
       fail-fast: false
       matrix:
         # Linux on x86-64 and aarch64, and macOS on arm64.
-        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-14]
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-26]
     runs-on: ${{ matrix.os }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
       - if: runner.os == 'Linux'
