@@ -1,12 +1,22 @@
-"""A convolution as ONNX's DeformConv, which ONNX Runtime has for images alone."""
+"""A convolution as ONNX's DeformConv, which ONNX Runtime has for images alone.
+
+TensorRT's plugin reads the node's pads, strides and dilations as (width, height), against ONNX's
+order and with no error. So each of them is written with one value for both axes.
+"""
 
 import math
 
-from jax_dcn._static.grid import Window
+from jax_dcn._static.grid import Grid, Window
 from jax_dcn._static.sizes import is_static
 from jax_dcn._static.spec import ZERO_BORDERS, Spec, offset_groups
 from jax_dcn._static.term import Term
 from jax_dcn.onnx._graph import Tensor, Tensors
+
+
+def _dilations(grid: Grid) -> set[int]:
+    """The dilations that have an effect, which that of an axis with one tap has not."""
+    found = {step for step, taps in zip(grid.dilation, grid.taps, strict=True) if taps > 1}
+    return found or {grid.dilation[0]}
 
 
 def pads(spec: Spec, operands: Tensors) -> list[tuple[int, int]] | None:
@@ -15,6 +25,8 @@ def pads(spec: Spec, operands: Tensors) -> list[tuple[int, int]] | None:
     if spec.operator != "conv" or grid.rank > 2 or not set(spec.borders) <= set(ZERO_BORDERS):
         return None
     if math.prod(operands["kernel"].shape[:-3]) != 1:
+        return None
+    if len(set(grid.strides)) > 1 or len(_dilations(grid)) > 1:
         return None
     if not is_static(*grid.pad_low) or min(grid.pad_low) < 0:
         return None
@@ -48,8 +60,9 @@ def convolve(term: Term, operands: Tensors, padding: list[tuple[int, int]]) -> T
         offsets = graph.concatenate([graph.constant(0.0).expand(*offsets.shape), offsets], -1)
     image = channels_first(x, (*row, *grid.levels[0].space), x.shape[-1])
     low, high = zip(*[(0, 0)] * len(row), *padding, strict=True)
-    # TensorRT's parser refuses unequal pads, and an empty input in the place of the bias.
-    if low != high:
+    # TensorRT's parser also refuses pads that differ between an axis' ends, and an empty input in
+    # the place of the bias.
+    if len({*low, *high}) > 1:
         space = (sum(sizes) for sizes in zip(image.shape[2:], low, high, strict=True))
         widths = graph.sizes(0, 0, *low, 0, 0, *high)
         image, low = graph.node("Pad", [image, widths], (*image.shape[:2], *space)), (0, 0)
@@ -66,8 +79,8 @@ def convolve(term: Term, operands: Tensors, padding: list[tuple[int, int]]) -> T
         inputs,
         (images, kernel.shape[-1], *out),
         kernel_shape=list(taps),
-        strides=[*row, *grid.strides],
-        dilations=[*row, *grid.dilation],
+        strides=[grid.strides[0]] * 2,
+        dilations=[*_dilations(grid)] * 2,
         pads=[*low, *low],
         group=term.spec.feature_groups,
         offset_group=groups,

@@ -22,14 +22,15 @@ def boxes(*shape):
 
 
 def assert_tensorrt_reads_it_rightly(node):
-    """By the rules in the source of its parser, onnx-tensorrt."""
+    """By the rules in the source of its parser, onnx-tensorrt, and of its plugins."""
     attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
     if node.op_type == "GridSample":
         assert attributes.get("mode") in (None, b"nearest")
     if node.op_type == "DeformConv":
         assert len(node.input) >= 4
         assert all(node.input)
-        assert attributes["pads"][:2] == attributes["pads"][2:]
+        # The plugin reads these as (width, height), and the parser refuses pads with unequal ends.
+        assert all(len(set(attributes[name])) == 1 for name in ("pads", "strides", "dilations"))
 
 
 class Exported:

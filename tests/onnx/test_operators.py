@@ -13,7 +13,11 @@ UNEQUAL = {"strides": (2, 1), "padding": ((2, 0), (1, 3)), "dilation": (1, 2)}
 LINE, VOLUME = {"space": (7,), "taps": (3,)}, {"space": (3, 4, 3), "taps": (2, 1, 2)}
 RULES = ("edge", "reflect", "symmetric", "wrap")
 AS_DEFORM_CONV = [
-    Case(bias=True, feature_groups=2, **UNEQUAL),
+    Case(bias=True, feature_groups=2, strides=2, padding=((2, 0), (1, 3)), dilation=2),
+    Case(taps=(3, 3), padding=((1, 1), (2, 2))),
+    Case(taps=(1, 5), padding=((0, 0), (2, 2))),
+    Case(taps=(3, 1), padding=((2, 2), (0, 0)), dilation=(2, 3)),
+    Case(padding=2, dilation=2, **LINE),
     Case(mask=False, border="open", offset_groups=1, feature_groups=4, features=4),
     Case(strides=3, padding=0),
     Case(strides=2, padding=1, space=(10, 14), taps=(3, 3)),
@@ -21,6 +25,8 @@ AS_DEFORM_CONV = [
     Case(strides=2, padding=((0, 9),), **LINE),
 ]
 AS_GRID_SAMPLE = [
+    Case(bias=True, strides=(2, 1)),
+    Case(dilation=(2, 1)),
     Case(feature_groups=2, border=("wrap", "zeros"), **UNEQUAL),
     Case(padding=((-1, 1), (0, 0))),
     Case(padding=((1, -2), (0, 0))),
@@ -58,6 +64,12 @@ def test_values_with_a_free_batch(case):
     exported = check(function, *arrays, expected=expected["result"])
     wanted = "DeformConv" if case in AS_DEFORM_CONV else "GridSample"
     assert exported.operators & {"DeformConv", "GridSample"} == {wanted}
+
+
+def test_a_square_window_is_padded_by_its_own_node():
+    function, arrays, expected = prepared(Case(taps=(3, 3), padding=2, dilation=2))
+    exported = check(function, *arrays, expected=expected["result"])
+    assert exported.operators & {"DeformConv", "Pad"} == {"DeformConv"}
 
 
 @pytest.mark.parametrize(
