@@ -37,7 +37,10 @@ PROGRAMS = sorted(
 
 
 # CHANGELOG.md has the upgrade step for each of these.
-NOW_REQUIRED = {"DeformAttention.from_torch": ["reference_order"]}
+NOW_REQUIRED = {
+    "DeformAttention.from_torch": ["reference_order"],
+    "DeformRoIPool.from_torch": ["spatial_scale"],
+}
 NEW_DEFAULTS = {"mmcv_multi_scale_deformable_attention": {"border": "'zeros'"}}
 
 
@@ -71,7 +74,7 @@ def test_every_documented_call_still_binds_and_has_its_defaults(release):
         shortest = signature.bind(**{n: n for n in (*required, *added)})
         shortest.apply_defaults()
         for n, default in (defaults | NEW_DEFAULTS.get(short, {})).items():
-            if default not in ("required", "object"):
+            if default not in ("required", "object") and n not in added:
                 assert repr(shortest.arguments[n]) == default, (name, n)
 
 

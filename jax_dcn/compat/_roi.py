@@ -1,6 +1,7 @@
 """RoIAlign as torchvision and MMCV have it: channels first, and an image's index in each box."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_dcn._checks.arguments import Options, PerAxis, integer
+from jax_dcn._checks.arguments import Options, PerAxis, integer, is_sequence
 from jax_dcn._checks.operands import float_array, require_static
 from jax_dcn._core.mesh import on_any_mesh
 from jax_dcn._layers.common import is_finite_number
@@ -66,7 +67,8 @@ def torchvision_multi_scale_roi_align(
     The positional arguments are those of the module's call, and the keywords of its constructor.
 
     Args:
-        x: Maps of `(N, C, H, W)` by name, each half the size of the one before.
+        x: Maps of `(N, C, H, W)` by name. They are read from the largest to the smallest, and
+            maps of one size in the order of `x`.
         boxes: For each image, `(R, [x1, y1, x2, y2])` in its pixels.
         image_shapes: Each image's (height, width), known at trace time. They give the maps' scales.
         featmap_names: The maps of `x` to use.
@@ -89,23 +91,22 @@ def torchvision_multi_scale_roi_align(
         >>> pool(maps, boxes, [(128, 128)], **options).ravel().tolist()
         [1.0, 2.0]
     """
-    if not isinstance(x, Mapping) or not any(name in featmap_names for name in x):
-        raise ValueError(f"x must be a dict that has some of featmap_names, {featmap_names!r}.")
-    # The maps are ordered by size, because `jit` reorders a dict by its keys.
-    maps = [_image(f"x[{name!r}]", x[name]) for name in x if name in featmap_names]
-    maps.sort(key=lambda one: -one.shape[2])
-    checked_maps("x", [jnp.moveaxis(one, 1, -1) for one in maps], 2)
-    height = max(integer("image_shapes", shape[0]) for shape in image_shapes)
+    maps, height = _pyramid(x, featmap_names), _greatest_height(image_shapes)
     powers = [round(math.log2(height / one.shape[2])) for one in maps]
-    if powers != list(range(powers[0], powers[0] + len(maps))):
+    # torchvision has a level for each doubling from the first stride to the last. Level i reads
+    # map i, whatever its stride, so further maps go unread.
+    level_powers = range(powers[0], powers[-1] + 1)
+    if len(level_powers) > len(maps):
         raise ValueError(
             f"x has maps with the strides {[2**power for power in powers]} in an image of height "
-            f"{height}; expected each to be twice the one before."
+            f"{height}, for which torchvision gives the largest boxes zeros; expected each stride "
+            "to be at most twice the one before."
         )
+    maps, powers = maps[: len(level_powers)], powers[: len(level_powers)]
     rows = _joined(boxes, maps[0])
     areas = (rows[:, 3] - rows[:, 1]) * (rows[:, 4] - rows[:, 2])
     # torchvision takes the floor of a logarithm plus 1e-6. These are the areas where that steps.
-    steps = [canonical_scale**2 * 4 ** (power - canonical_level - 1e-6) for power in powers[1:]]
+    steps = [canonical_scale**2 * 4 ** (p - canonical_level - 1e-6) for p in level_powers[1:]]
     levels = sum(
         ((areas >= step).astype(jnp.int32) for step in steps), jnp.zeros_like(areas, jnp.int32)
     )
@@ -168,6 +169,35 @@ def _image(name: str, value: ArrayLike) -> jax.Array:
         raise ValueError(f"{name} has shape {x.shape}; expected (N, C, H, W).")
     require_static(name, x, x.shape[1:2], "channels")
     return x
+
+
+def _pyramid(x: Any, names: Sequence[str]) -> list[jax.Array]:
+    """The named maps, ordered by size, because `jit` reorders a plain dict by its keys."""
+    if not isinstance(x, Mapping) or not any(name in names for name in x):
+        raise ValueError(f"x must be a dict that has some of featmap_names, {names!r}.")
+    maps = {name: _image(f"x[{name!r}]", x[name]) for name in x if name in names}
+    checked_maps("x", [jnp.moveaxis(one, 1, -1) for one in maps.values()], 2)
+
+    def by_size(some: Sequence[str]) -> list[str]:
+        return sorted(some, key=lambda name: maps[name].shape[2:], reverse=True)
+
+    order = by_size(list(maps))
+    if not isinstance(x, OrderedDict) and order != by_size(sorted(maps, key=names.index)):
+        raise ValueError(
+            f"x has maps of one size, whose order is {order} in x but {names!r} in featmap_names. "
+            "jit reorders a plain dict, so pass an OrderedDict."
+        )
+    return [maps[name] for name in order]
+
+
+def _greatest_height(image_shapes: Any) -> int:
+    shapes = list(image_shapes) if is_sequence(image_shapes) else []
+    if not shapes or not all(is_sequence(shape) and len(shape) == 2 for shape in shapes):
+        raise ValueError(
+            f"image_shapes is {image_shapes!r}; expected a list with a (height, width) for each "
+            "image, known at trace time."
+        )
+    return max(integer("image_shapes", height) for height, _ in shapes)
 
 
 def _pooling(size: Any, scales: Sequence[Any], ratio: Any, aligned: Any) -> Pooling:

@@ -96,7 +96,7 @@ class DeformRoIPool(Layer, PoolOptions):
         prefix: str = "",
         *,
         output_size: PerAxis,
-        spatial_scale: float = 1.0,
+        spatial_scale: float,
         sampling_ratio: int | None = None,
         ignore: Ignore = (),
         **options: Any,
@@ -107,11 +107,12 @@ class DeformRoIPool(Layer, PoolOptions):
             state: A mapping of names to tensors or arrays, or an open safetensors file.
             prefix: The module's name in `state`.
             output_size: The original's number of bins, which a checkpoint does not record.
-            spatial_scale: The original's scale. Pass its `gamma` as the option `offset_scale`.
+            spatial_scale: One over the stride of the map that it pools, which a checkpoint does not
+                record either.
             sampling_ratio: The original's ratio. The default, like MMCV's, is adaptive.
             ignore: Names or patterns, such as `"norm.*"`, of keys to leave out. Any other key under
                 `prefix` that is not read is an error.
-            **options: Further arguments of the constructor.
+            **options: Further arguments of the constructor. MMCV's `gamma` is `offset_scale`.
 
         Returns:
             The layer, with copies of the arrays.
@@ -122,7 +123,7 @@ class DeformRoIPool(Layer, PoolOptions):
             >>> shapes = {"offset_fc.0": (5, 12), "offset_fc.2": (5, 5), "offset_fc.4": (8, 5)}
             >>> state = {f"{name}.weight": jnp.zeros(shape) for name, shape in shapes.items()}
             >>> state |= {f"{name}.bias": jnp.zeros(shape[0]) for name, shape in shapes.items()}
-            >>> layer = DeformRoIPool.from_torch(state, output_size=2)
+            >>> layer = DeformRoIPool.from_torch(state, output_size=2, spatial_scale=0.25)
             >>> layer.features, layer.modulated
             (3, False)
         """

@@ -24,6 +24,15 @@ CASES = {
     "fixed_unaligned": {"sampling_ratio": 1, "aligned": False, "spatial_scale": 0.25},
     "adaptive_aligned": {"sampling_ratio": 0, "aligned": True},
 }
+# The maps' sizes, the images' sizes, and the level of a box with a side of 32.
+PYRAMIDS = {
+    "pyramid": ([(25, 19), (13, 10), (7, 5)], [(100, 60), (81, 75)], 3),
+    "strides_32_32": ([(4, 3), (4, 3)], [(128, 96)] * 2, 5),
+    "strides_4_8_16_16": ([(16, 12), (8, 6), (4, 3), (4, 3)], [(64, 48)] * 2, 3),
+    "strides_4_4_16": ([(16, 12), (16, 12), (4, 3)], [(64, 48)] * 2, 3),
+    # P7 has two rows, so torchvision takes its stride for 64.
+    "p3_to_p7": ([(20, 113), (10, 57), (5, 29), (3, 15), (2, 8)], [(160, 900)] * 2, 4),
+}
 
 
 def record(name, attrs, random):
@@ -45,10 +54,15 @@ def record(name, attrs, random):
     }
 
 
-def record_pyramid(name, random):
-    attrs = {"featmap_names": ["0", "1", "2"], "output_size": 2, "sampling_ratio": 2}
-    attrs |= {"canonical_scale": 32, "canonical_level": 3}
-    sizes = {"0": (25, 19), "1": (13, 10), "2": (7, 5), "pool": (4, 3)}
+def gradient(x):
+    return (torch.zeros_like(x) if x.grad is None else x.grad).numpy()
+
+
+def record_pyramid(name, sizes, image_shapes, canonical_level, random):
+    sizes = {str(level): size for level, size in enumerate(sizes)}
+    attrs = {"featmap_names": list(sizes), "output_size": 2, "sampling_ratio": 2}
+    attrs |= {"canonical_scale": 32, "canonical_level": canonical_level}
+    sizes["pool"] = (4, 3)
     maps = {
         n: torch.tensor(random.normal(size=(2, 2, *s)), requires_grad=True)
         for n, s in sizes.items()
@@ -56,7 +70,7 @@ def record_pyramid(name, random):
     # Of size 0; exactly where the level steps, and just below; and larger than the image.
     sides = np.array([0, 32, 31.99, 64, 63.99, 500, *random.uniform(5, 90, 6)]).reshape(2, 6, 1)
     low = random.integers(-5, 30, (2, 6, 2))
-    boxes, image_shapes = np.concatenate([low, low + sides * (0.5, 2)], -1), [(100, 60), (81, 75)]
+    boxes = np.concatenate([low, low + sides * (0.5, 2)], -1)
     output = MultiScaleRoIAlign(**attrs)(maps, list(torch.tensor(boxes)), image_shapes)
     cotangent = random.normal(size=output.shape)
     output.backward(torch.tensor(cotangent))
@@ -66,7 +80,7 @@ def record_pyramid(name, random):
         f"{name}/attrs": json.dumps(attrs | {"image_shapes": image_shapes}),
         f"{name}/cotangent": cotangent,
         f"{name}/out/output": output.detach().numpy(),
-        **{f"{name}/out/grad_x_{n}": maps[n].grad.numpy() for n in attrs["featmap_names"]},
+        **{f"{name}/out/grad_x_{n}": gradient(maps[n]) for n in attrs["featmap_names"]},
     }
 
 
@@ -74,5 +88,6 @@ if __name__ == "__main__":
     random, arrays = np.random.default_rng(0), {}
     for name, attrs in CASES.items():
         arrays |= record(name, attrs, random)
-    arrays |= record_pyramid("pyramid", random)
+    for name, arguments in PYRAMIDS.items():
+        arrays |= record_pyramid(name, *arguments, random)
     np.savez_compressed(Path(__file__).with_name("vectors") / "roi_align.npz", **arrays)

@@ -39,7 +39,7 @@ LOADING = {
     "DCNv3": {"offset_scale": 1.0, "kernel_size": (3,)},
     "DCNv4": {"offset_scale": 1.0, "kernel_size": (3,)},
     "DeformAttention": POINTS | {"reference_order": "yx"},
-    "DeformRoIPool": {"output_size": (2, 1), "sampling_ratio": 2},
+    "DeformRoIPool": {"output_size": (2, 1), "spatial_scale": 1.0, "sampling_ratio": 2},
 }
 PREDICTORS = {
     "DeformConv": {"predictor"},

@@ -109,6 +109,12 @@ def test_mmcv_packs_load_and_save(modulated, ratio):
         assert_trees_close(written, state, 0)
 
 
+@pytest.mark.parametrize("front_end", [linen, layers])
+def test_the_scale_of_a_pack_is_not_guessed(front_end):
+    with pytest.raises(TypeError, match=r"missing .* 'spatial_scale'"):
+        front_end.DeformRoIPool.from_torch(pack_state(False), "pool", output_size=(2, 3))
+
+
 @pytest.mark.thorough
 def test_a_new_pool_is_roi_align_and_learns_in_half_precision():
     x, boxes, _ = roi_operands(space=(4, 3, 5), size=(2, 1, 2))
@@ -141,9 +147,11 @@ MISTAKES = {
     "channels-first": lambda: _init(linen.DeformRoIPool(6, (7, 7)), X, BOXES),
     r"boxes has shape \(4, 5\)": lambda: _init(linen.DeformRoIPool(3, (7, 7)), X, np.ones((4, 5))),
     r"offset_fc.4.weight has shape \(12, 5\).*output_size": lambda: linen.DeformRoIPool.from_torch(
-        pack_state(False), "pool", output_size=3
+        pack_state(False), "pool", output_size=3, spatial_scale=1
     ),
-    r"under \['pool'\]": lambda: linen.DeformRoIPool.from_torch(pack_state(False), output_size=3),
+    r"under \['pool'\]": lambda: linen.DeformRoIPool.from_torch(
+        pack_state(False), output_size=3, spatial_scale=1
+    ),
     "2D and aligned": lambda: linen.DeformRoIPool(3, (7,)).to_torch({}),
     "modulation is 'x'": lambda: linen.DeformConvTranspose(4, (3,), modulation="x"),
     "4 output features": lambda: _init(linen.DeformConvTranspose(4, (3,), offset_groups=3), X),

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import OrderedDict
 
 import jax
 import jax.numpy as jnp
@@ -132,8 +133,10 @@ def test_other_spellings_of_the_boxes_and_of_no_offset():
         assert_close(pool(offset), expected)
 
 
-def test_recorded_results_of_multi_scale_roi_align():
-    case = "pyramid"
+@pytest.mark.parametrize(
+    "case", ["pyramid", "strides_32_32", "strides_4_8_16_16", "strides_4_4_16", "p3_to_p7"]
+)
+def test_recorded_results_of_multi_scale_roi_align(case):
     attrs = json.loads(str(RECORDED[f"{case}/attrs"]))
     maps = {name: RECORDED[f"{case}/in/x_{name}"] for name in (*attrs["featmap_names"], "pool")}
 
@@ -146,8 +149,17 @@ def test_recorded_results_of_multi_scale_roi_align():
     result, gradients = run(maps, RECORDED[f"{case}/in/boxes"], RECORDED[f"{case}/cotangent"])
     assert_close(result, RECORDED[f"{case}/out/output"])
     for name in attrs["featmap_names"]:
-        assert gradients[name].any()
         assert_close(gradients[name], RECORDED[f"{case}/out/grad_x_{name}"])
+
+
+def test_maps_of_one_size_keep_their_order_under_jit_or_are_refused():
+    maps = {"res5": np.ones((1, 1, 2, 2)), "extra": np.zeros((1, 1, 2, 2))}
+    options = {"featmap_names": list(maps), "output_size": 1, "sampling_ratio": 1}
+    boxes = [np.array([[0.0, 0, 32, 32]])]
+    pool = jax.jit(lambda x: torchvision_multi_scale_roi_align(x, boxes, [(64, 64)], **options))
+    assert pool(OrderedDict(maps)).item() == 1
+    with pytest.raises(ValueError, match="pass an OrderedDict"):
+        pool(maps)
 
 
 def test_a_pyramid_of_one_map_is_that_map():
@@ -155,10 +167,10 @@ def test_a_pyramid_of_one_map_is_that_map():
     assert_close(FIXED([x], boxes, spatial_scale=[1.0]), oracle_of(FIXED)(x, boxes))
 
 
-def multi_scale(*heights):
+def multi_scale(*heights, image_shapes=((64, 64),)):
     maps = {str(height): np.zeros((1, 3, height, 4)) for height in heights}
     options = {"featmap_names": ["16", "4"], "output_size": 2, "sampling_ratio": 2}
-    return torchvision_multi_scale_roi_align(maps, [ROWS[:, 1:]], [(64, 64)], **options)
+    return torchvision_multi_scale_roi_align(maps, [ROWS[:, 1:]], image_shapes, **options)
 
 
 X, BOXES, OFFSETS = roi_operands()
@@ -185,6 +197,9 @@ MISTAKES = {
     r"rois has shape \(5,\)": lambda: mmcv_deform_roi_pool(NCHW, ROWS[0], None, 2),
     r"offset has shape.*\(4, 2, 3, 3\)": lambda: mmcv_deform_roi_pool(NCHW, ROWS, NCHW, 3),
     r"strides \[4, 16\].*twice": lambda: multi_scale(16, 8, 4),
+    r"image_shapes is \(128, 128\).*each image": lambda: multi_scale(16, image_shapes=(128, 128)),
+    r"image_shapes is \[\]": lambda: multi_scale(16, image_shapes=[]),
+    r"image_shapes is \[\(3, 64, 64\)\]": lambda: multi_scale(16, image_shapes=[(3, 64, 64)]),
     "some of featmap_names": lambda: multi_scale(8),
     "same batch, channels and dtype": lambda: FIXED([X, X[..., :2]], BOXES, spatial_scale=(1, 1)),
     "each of the 2 maps": lambda: FIXED([X, X], BOXES),
