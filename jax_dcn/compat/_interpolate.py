@@ -1,9 +1,10 @@
-"""PyTorch's `interpolate`. Its positions are known at trace time, so it needs no kernel."""
+"""PyTorch's `interpolate`. Its positions follow from the sizes alone, so it needs no kernel."""
 
 import functools
 import math
 import numbers
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -18,15 +19,19 @@ from jax_dcn.compat._sampling import _flag
 
 _LINEAR_MODES = ("linear", "bilinear", "trilinear")  # For 1, 2 and 3 spatial axes.
 _NEAREST_MODES = ("nearest", "nearest-exact")
+_MODES = (*_NEAREST_MODES, *_LINEAR_MODES, "bicubic")
 # An unrolled sum over the taps fuses into one loop, but each term takes time to compile.
 _MAX_UNROLLED_TAPS = 16
 
 
 class _Taps(NamedTuple):
-    """Along one axis, result j is the sum over k of `weights[k, j]` times pixel `pixels[k, j]`."""
+    """Along one axis, result j is the sum over k of `weights[k, j]` times pixel `pixels[k, j]`.
 
-    pixels: np.ndarray
-    weights: np.ndarray
+    The rows are NumPy arrays, unless a size is free. Then the program computes them.
+    """
+
+    pixels: Any
+    weights: Any
 
 
 def torch_interpolate(
@@ -35,18 +40,23 @@ def torch_interpolate(
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
 ) -> jax.Array:
-    """`torch.nn.functional.interpolate` in its nearest and linear modes, without antialiasing.
+    """`torch.nn.functional.interpolate` in its nearest, linear and cubic modes.
 
     Args:
         input: `(N, C, *space)`, with 1, 2 or 3 spatial axes. The nearest modes take any dtype.
         size: The spatial size of the result: one int, or one for each axis.
         scale_factor: In place of `size`, what to multiply the sizes by before rounding them down.
             As in PyTorch, it also spaces the samples, unless the corners are aligned.
-        mode: `"nearest"`, `"nearest-exact"`, or whichever of `"linear"`, `"bilinear"` and
-            `"trilinear"` suits the number of spatial axes.
-        align_corners: In a linear mode, whether the first and last pixels of the result lie on
-            those of `input`. By default, their outer edges do.
+        mode: `"nearest"`, `"nearest-exact"`, whichever of `"linear"`, `"bilinear"` and
+            `"trilinear"` suits the number of spatial axes, or `"bicubic"` for two.
+        align_corners: In a linear or cubic mode, whether the first and last pixels of the result
+            lie on those of `input`. By default, their outer edges do.
+        recompute_scale_factor: Whether the rounded sizes space the samples, in place of
+            `scale_factor`.
+        antialias: Only `False`. `jax.image.resize` can antialias.
 
     Returns:
         `(N, C, *size)`, in the dtype of `input`.
@@ -60,7 +70,12 @@ def torch_interpolate(
         >>> torch_interpolate(row, scale_factor=2).tolist()
         [[[0.0, 0.0, 4.0, 4.0]]]
     """
-    one_of("mode", mode, _NEAREST_MODES + _LINEAR_MODES)
+    if _flag("antialias", antialias) or mode in ("area", "lanczos"):
+        raise ValueError(
+            f"mode is {mode!r} and antialias is {antialias}, but torch_interpolate has no filter "
+            "that widens as an image shrinks. Use jax.image.resize, which antialiases."
+        )
+    one_of("mode", mode, _MODES)
     nearest = mode in _NEAREST_MODES
     x = jnp.asarray(input) if nearest and hasattr(input, "dtype") else float_array("input", input)
     space = _checked_space(x.shape, mode)
@@ -68,21 +83,29 @@ def torch_interpolate(
         raise ValueError(f"align_corners is {align_corners!r}; mode {mode!r} takes only None.")
     aligned = align_corners is not None and _flag("align_corners", align_corners)
     sizes, scales = _sizes_and_scales(space, size, scale_factor)
+    if recompute_scale_factor is not None and _flag(
+        "recompute_scale_factor", recompute_scale_factor
+    ):
+        if size is not None:
+            raise ValueError("recompute_scale_factor is True, which needs scale_factor, not size.")
+        scales = [None] * len(space)
     return _interpolate(x, tuple(sizes), tuple(scales), mode, aligned)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _interpolate(
-    x: jax.Array, sizes: tuple[int, ...], scales: tuple[float | None, ...], mode: str, aligned: bool
+    x: jax.Array, sizes: tuple[Any, ...], scales: tuple[float | None, ...], mode: str, aligned: bool
 ) -> jax.Array:
     # PyTorch's kernel for small 2D results ignores the scale of an axis that stays or doubles.
-    repeats = mode == "nearest" and len(sizes) == 2 and sum(sizes) <= 128
+    repeats = mode == "nearest" and len(sizes) == 2 and is_static(*sizes) and sum(sizes) <= 128
     taps = {}
     for axis, (old, new, scale) in enumerate(zip(x.shape[2:], sizes, scales, strict=True), start=2):
         if repeats and new in (old, 2 * old):
             scale = None
         if mode in _NEAREST_MODES:
             taps[axis] = _nearest_taps(old, new, scale, exact=mode == "nearest-exact")
+        elif mode == "bicubic":
+            taps[axis] = _cubic_taps(old, new, scale, aligned, wide_dtype(x.dtype))
         elif old != new:  # PyTorch copies an axis that keeps its size, whatever the scale.
             taps[axis] = _linear_taps(old, new, scale, aligned, wide_dtype(x.dtype))
     return _resize(x, taps)
@@ -90,15 +113,13 @@ def _interpolate(
 
 def _checked_space(shape: tuple[int, ...], mode: str) -> tuple[int, ...]:
     space = shape[2:]
-    if not is_static(*space):
-        raise ValueError(f"input has shape {shape}; only N and C may be free sizes.")
     if not 1 <= len(space) <= 3 or 0 in space:
         raise ValueError(
             f"input has shape {shape}; expected (N, C, *space) with a batch axis and 1, 2 or 3 "
             "spatial axes, none of them empty."
         )
     suited = _LINEAR_MODES[len(space) - 1]
-    if mode in _LINEAR_MODES and mode != suited:
+    if mode not in (*_NEAREST_MODES, suited) and (mode, suited) != ("bicubic", "bilinear"):
         raise ValueError(
             f"mode is {mode!r}, but input {shape} is read as (N, C, *space), with the spatial "
             f"size {space}. Pass mode={suited!r}, or give input the axes that it lacks."
@@ -123,11 +144,15 @@ def _sizes_and_scales(
         raise ValueError("Pass exactly one of size and scale_factor.")
     scales: Sequence[float | None] = [None] * len(space)
     if size is not None:
-        sizes = [integer("size", entry) for entry in _for_each_axis("size", size, space)]
+        entries = _for_each_axis("size", size, space)
+        sizes = [n if jax.export.is_symbolic_dim(n) else integer("size", n) for n in entries]
     else:
         scales = factors = list(map(_factor, _for_each_axis("scale_factor", scale_factor, space)))
-        sizes = [math.floor(old * factor) for old, factor in zip(space, factors, strict=True)]
-    if not all(1 <= new <= MAX_EXTENT for new in sizes):
+        if is_static(*space):
+            sizes = [math.floor(old * factor) for old, factor in zip(space, factors, strict=True)]
+        else:
+            sizes = list(map(_scaled_exactly, space, factors))
+    if not all(1 <= new <= MAX_EXTENT for new in sizes if is_static(new)):
         raise ValueError(
             f"The spatial size {space} would become {tuple(sizes)}; expected 1 to {MAX_EXTENT} "
             "pixels on each axis. Check size or scale_factor."
@@ -145,55 +170,93 @@ def _factor(value: Any) -> float:
     return float(value)
 
 
-def _step(old: int, new: int, scale: float | None, dtype: np.dtype) -> np.floating:
+def _scaled_exactly(old: Any, factor: float) -> Any:
+    """Free sizes have only whole arithmetic, which cannot round as a product of floats does."""
+    times, over = factor.as_integer_ratio()
+    if 1 not in (times, over):
+        raise ValueError(
+            f"scale_factor has the value {factor}, but input has a free spatial size; expected a "
+            "whole number, or one of 0.5, 0.25 and so on. For another factor, pass size."
+        )
+    return old * times // over
+
+
+def _arrays_for(old: Any, new: Any) -> ModuleType:
+    return np if is_static(old, new) else jnp
+
+
+def _step(old: Any, new: Any, scale: float | None, dtype: np.dtype) -> Any:
     """The distance between samples in pixels of the input, rounded as PyTorch rounds it."""
-    return dtype.type(old) / dtype.type(new) if scale is None else dtype.type(1 / scale)
+    xp = _arrays_for(old, new)
+    if scale is not None:
+        return dtype.type(1 / scale)
+    return xp.asarray(old, dtype) / xp.maximum(xp.asarray(new, dtype), 1)
 
 
-def _nearest_taps(old: int, new: int, scale: float | None, exact: bool) -> _Taps:
+def _nearest_taps(old: Any, new: Any, scale: float | None, exact: bool) -> _Taps:
     # PyTorch's product is in float32, so a position that should be whole can fall just short and
     # select the pixel before. Exact arithmetic would not select the pixels that it does.
-    places = np.arange(new, dtype=np.float32) + np.float32(0.5 if exact else 0)
+    xp = _arrays_for(old, new)
+    places = xp.arange(new, dtype=np.float32) + np.float32(0.5 if exact else 0)
     positions = places * _step(old, new, scale, places.dtype)
-    pixels = np.minimum(positions.astype(np.int32), old - 1)
-    return _Taps(pixels[None], np.ones((1, new), np.float32))
+    return _Taps([xp.minimum(positions.astype(np.int32), old - 1)], [xp.ones_like(places)])
 
 
-def _linear_taps(old: int, new: int, scale: float | None, aligned: bool, dtype: np.dtype) -> _Taps:
-    places = np.arange(new, dtype=np.float64)
+def _positions(old: Any, new: Any, scale: float | None, aligned: bool, dtype: np.dtype) -> Any:
+    xp = _arrays_for(old, new)
+    places = xp.arange(new, dtype=np.float64 if xp is np else dtype)
     if aligned:
-        positions = places * _step(old - 1, max(new - 1, 1), None, dtype)
-    else:
-        positions = np.maximum((places + 0.5) * _step(old, new, scale, dtype) - 0.5, 0)
-    positions = positions.astype(dtype)
-    before = np.minimum(positions.astype(np.int32), old - 1)
-    share = np.minimum(positions - before.astype(dtype), 1)
-    return _Taps(np.stack([before, np.minimum(before + 1, old - 1)]), np.stack([1 - share, share]))
+        return (places * _step(old - 1, new - 1, None, dtype)).astype(dtype)
+    return ((places + 0.5) * _step(old, new, scale, dtype) - 0.5).astype(dtype)
+
+
+def _linear_taps(old: Any, new: Any, scale: float | None, aligned: bool, dtype: np.dtype) -> _Taps:
+    xp = _arrays_for(old, new)
+    positions = xp.maximum(_positions(old, new, scale, aligned, dtype), 0)
+    before = xp.minimum(positions.astype(np.int32), old - 1)
+    share = xp.minimum(positions - before.astype(dtype), 1)
+    return _Taps([before, xp.minimum(before + 1, old - 1)], [1 - share, share])
+
+
+def _cubic_taps(old: Any, new: Any, scale: float | None, aligned: bool, dtype: np.dtype) -> _Taps:
+    """Keys' weights with PyTorch's slope of -0.75. A tap outside reads the nearest pixel."""
+    xp = _arrays_for(old, new)
+    positions = _positions(old, new, scale, aligned, dtype)
+    before = xp.floor(positions)
+    past = positions - before
+    left = 1 - past
+    inner = [(1.25 * distance - 2.25) * distance * distance + 1 for distance in (past, left)]
+    weights = [-0.75 * past * left * left, *inner, -0.75 * left * past * past]
+    pixels = [before.astype(np.int32) + tap for tap in (-1, 0, 1, 2)]
+    return _Taps([xp.minimum(xp.maximum(row, 0), old - 1) for row in pixels], weights)
 
 
 def _transposed(taps: _Taps, old: int) -> _Taps:
-    """For each of `old` pixels, the results that read it. Spare entries lie past the end."""
-    new = taps.pixels.shape[1]
+    """For each of `old` pixels, the results that read it. Spare entries are -1."""
+    new = len(taps.pixels[0])
     order = np.argsort(taps.pixels, axis=None, kind="stable")
-    pixels = taps.pixels.ravel()[order]
+    pixels = np.ravel(taps.pixels)[order]
     rows = np.arange(len(order)) - np.searchsorted(pixels, pixels)
-    readers = np.full((rows.max() + 1, old), new, np.int32)
-    weights = np.zeros(readers.shape, taps.weights.dtype)
-    readers[rows, pixels], weights[rows, pixels] = order % new, taps.weights.ravel()[order]
+    readers = np.full((rows.max() + 1, old), -1, np.int32)
+    weights = np.zeros(readers.shape, taps.weights[0].dtype)
+    readers[rows, pixels], weights[rows, pixels] = order % new, np.ravel(taps.weights)[order]
     return _Taps(readers, weights)
 
 
-def _weighted_sum(x: jax.Array, taps: _Taps, axis: int, mode: str) -> jax.Array:
-    """With `mode="fill"`, a pixel past the end counts as zero."""
+def _weighted_sum(x: jax.Array, taps: _Taps, axis: int, has_spares: bool = False) -> jax.Array:
     others = [other for other in range(x.ndim) if other != axis]
 
-    def term(pixels: ArrayLike, weights: ArrayLike) -> jax.Array:
-        return jnp.take(x, pixels, axis, mode=mode, fill_value=0) * jnp.expand_dims(weights, others)
+    def term(pixels: Any, weights: Any) -> jax.Array:
+        # A spare entry reads the last pixel, which may be a NaN, so a weight of 0 cannot drop it.
+        read = jnp.take(x, pixels % x.shape[axis] if has_spares else pixels, axis, mode="clip")
+        if has_spares:
+            read = jnp.where(jnp.expand_dims(pixels >= 0, others), read, 0)
+        return read * jnp.expand_dims(weights.astype(x.dtype), others)
 
-    def add_term(total: jax.Array, row: tuple[ArrayLike, ArrayLike]) -> tuple[jax.Array, None]:
+    def add_term(total: jax.Array, row: tuple[Any, Any]) -> tuple[jax.Array, None]:
         return total + term(*row), None
 
-    pixels, weights = taps.pixels, taps.weights.astype(x.dtype)
+    pixels, weights = taps
     if len(pixels) <= _MAX_UNROLLED_TAPS:
         return functools.reduce(jax.lax.add, map(term, pixels, weights))
     first, rest = term(pixels[0], weights[0]), (pixels[1:], weights[1:])
@@ -210,13 +273,15 @@ def _resize(x: jax.Array, taps: dict[int, _Taps]) -> jax.Array:
             if len(taps[axis].pixels) == 1:
                 y = jnp.take(y, taps[axis].pixels[0], axis, mode="clip")
             else:
-                y = _weighted_sum(y.astype(wide), taps[axis], axis, "clip")
+                y = _weighted_sum(y.astype(wide), taps[axis], axis)
         return y.astype(x.dtype)
 
     def adjoint(cotangent: jax.Array) -> jax.Array:
         total = cotangent.astype(wide)
         for axis in taps:
-            total = _weighted_sum(total, _transposed(taps[axis], shape[axis]), axis, "fill")
+            total = _weighted_sum(
+                total, _transposed(taps[axis], shape[axis]), axis, has_spares=True
+            )
         return total.astype(cotangent.dtype)
 
     # JAX would transpose the gathers into scatters, which are slow. Defining the tangent as the
@@ -226,4 +291,6 @@ def _resize(x: jax.Array, taps: dict[int, _Taps]) -> jax.Array:
         y = resize(*primals)
         return y, jax.linear_transpose(adjoint, y)(*tangents)[0]
 
-    return resize(x) if jnp.issubdtype(x.dtype, jnp.floating) else resize.fun(x)
+    # With a free size, nobody knows how many results read a pixel, so the gradient does scatter.
+    is_known = all(isinstance(one.pixels[0], np.ndarray) for one in taps.values())
+    return resize(x) if is_known and jnp.issubdtype(x.dtype, jnp.floating) else resize.fun(x)

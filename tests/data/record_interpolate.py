@@ -26,6 +26,18 @@ CASES = {
     "nearest_same_and_double": ((5, 6), {"scale_factor": (1.1, 2.1)}),
     "nearest_exact_scaled": ((5, 6), {"scale_factor": (1.19, 2.1), "mode": "nearest-exact"}),
     "nearest_volume": ((2, 5, 3), {"size": 4}),
+    "bilinear_recomputed": (
+        (5, 7),
+        {"scale_factor": (1.7, 0.45), "mode": "bilinear", "recompute_scale_factor": True},
+    ),
+    "nearest_recomputed": ((7, 10), {"scale_factor": (1.7, 0.35), "recompute_scale_factor": True}),
+    "bicubic_quarter": ((9, 14), {"scale_factor": 0.25, "mode": "bicubic", "antialias": False}),
+    "bicubic_scaled": (
+        (5, 3),
+        {"scale_factor": (1.1, 2.7), "mode": "bicubic", "recompute_scale_factor": False},
+    ),
+    "bicubic_aligned": ((4, 7), {"size": (9, 3), "mode": "bicubic", "align_corners": True}),
+    "bicubic_of_a_row": ((1, 2), {"scale_factor": 4, "mode": "bicubic"}),
 }
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from numpy.testing import assert_array_equal
 
 from jax_dcn.compat import _interpolate, torch_interpolate
@@ -93,17 +94,48 @@ def test_a_sharded_batch_stays_on_its_devices(kind):
     assert_trees_close(found, expected)
 
 
-def test_an_empty_batch_and_a_free_one():
-    resize = jax.jit(functools.partial(torch_interpolate, size=5, mode="linear"))
-    assert resize(np.ones((0, 2, 3))).shape == (0, 2, 5)
+@pytest.mark.parametrize("case", ["bicubic_quarter", "linear_many_readers", "nearest_scaled"])
+def test_no_check_of_checkify_fails(case):
+    x, attributes, cotangent, expected = example(case)
+    gradient = jax.grad(lambda x: (torch_interpolate(x, **attributes) * cotangent).sum())
+    error, found = jax.jit(checkify.checkify(gradient, checkify.all_checks))(x)
+    error.throw()
+    assert_close(found, expected["grad_input"])
 
-    def exported(shape):
-        free = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float64)
-        return jax.export.export(resize)(free)
 
-    assert_close(exported("n, 2, 3").call(np.ones((4, 2, 3))), np.ones((4, 2, 5)))
-    with pytest.raises(ValueError, match="only N and C may be free"):
-        exported("1, 2, w")
+def test_an_empty_batch():
+    assert torch_interpolate(np.ones((0, 2, 3)), 5, mode="linear").shape == (0, 2, 5)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "linear_to_one",
+        "bilinear_aligned",
+        "bicubic_quarter",
+        "nearest_rounded",
+        "nearest_exact_rounded",
+    ],
+)
+def test_free_sizes(case):
+    x, attributes, cotangent, expected = example(case)
+
+    def step(x, cotangent):
+        free = {"size": cotangent.shape[2:]} if "size" in attributes else {}
+        output, pull = jax.vjp(functools.partial(torch_interpolate, **attributes | free), x)
+        return {"output": output, "grad_input": pull(cotangent)[0]}
+
+    result = "n, c, p, q" if "size" in attributes else "n, c, floordiv(h, 4), floordiv(w, 4)"
+    shapes = ("n, c, w", "n, c, p") if x.ndim == 3 else ("n, c, h, w", result)
+    specs = jax.export.symbolic_args_specs((x, cotangent), shapes)
+    found = jax.export.export(jax.jit(step))(*specs).call(x, cotangent)
+    assert_trees_close(found, expected, 1e-11)
+
+
+def test_a_free_size_refuses_a_factor_that_must_be_rounded():
+    free = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1, 2, w"), np.float32)
+    with pytest.raises(ValueError, match=r"value 1\.7, but input has a free spatial size"):
+        jax.eval_shape(functools.partial(torch_interpolate, scale_factor=1.7), free)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +143,11 @@ def test_an_empty_batch_and_a_free_one():
     [
         ({}, "exactly one of size and scale_factor"),
         ({"size": 2, "scale_factor": 2}, "exactly one of size and scale_factor"),
-        ({"size": 2, "mode": "bicubic"}, "mode is 'bicubic'; expected one of"),
+        ({"size": 2, "mode": "cubic"}, "mode is 'cubic'; expected one of"),
+        ({"size": 2, "mode": "area"}, "mode is 'area'.*jax.image.resize"),
+        ({"size": 2, "mode": "bilinear", "antialias": True}, "antialias is True.*jax.image.resize"),
+        ({"size": 2, "recompute_scale_factor": True}, "needs scale_factor, not size"),
+        ({"size": 2, "mode": "bicubic", "input": np.ones((1, 1, 3))}, "Pass mode='linear'"),
         ({"size": 2, "mode": "linear"}, "Pass mode='bilinear'"),
         ({"size": 2, "align_corners": False}, "takes only None"),
         ({"size": 2, "mode": "bilinear", "align_corners": "no"}, "expected True or False"),
