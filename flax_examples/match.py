@@ -47,7 +47,10 @@ def draw(images: Sequence[np.ndarray], ends: np.ndarray) -> Figure:
     axes.imshow(canvas)
     axes.autoscale(False)
     axes.set_axis_off()
-    axes.add_collection(LineCollection(list(ends), colors=colours, linewidths=0.4, alpha=0.4))
+    # A few lines must be bold to be seen, and many must be faint to leave the photographs visible.
+    weight = np.interp(len(ends), (50, 600), (1, 0.4))
+    lines = LineCollection(list(ends), colors=colours, linewidths=1.2 * weight, alpha=weight)
+    axes.add_collection(lines)
     x, y = ends.reshape(-1, 2).T
     axes.scatter(x, y, 9, colours.repeat(2, 0), edgecolors="k", linewidths=0.3)
     return figure

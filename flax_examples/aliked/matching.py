@@ -1,7 +1,9 @@
 """Pairs the keypoints of two photographs."""
 
+import cv2
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from flax_examples.aliked.network import ALIKED, Features
 
@@ -9,6 +11,9 @@ from flax_examples.aliked.network import ALIKED, Features
 MIN_SCORE, MIN_SIMILARITY = 0.2, 0.75
 # Lowe's ratio test, without which unrelated photographs get a few matches by chance.
 MAX_DISTANCE_RATIO = 0.8
+MAX_EPIPOLAR_ERROR = 1.0  # In pixels.
+# Some geometry fits a few pairs of any two photographs, and more where there are more to pick from.
+CHANCE_COUNT, CHANCE_SHARE = 25, 0.1
 
 
 def find_features(model: ALIKED, pixels: np.ndarray, top_k: int) -> Features:
@@ -19,7 +24,10 @@ def find_features(model: ALIKED, pixels: np.ndarray, top_k: int) -> Features:
 
 
 def match(first: Features, second: Features) -> np.ndarray:
-    """Pairs of indices, whose descriptors are clearly nearer to each other than to any other."""
+    """Pairs of indices: mutual nearest neighbours that are distinct, or that share a geometry.
+
+    Turning a photograph makes its descriptors less alike, so that few right pairs stay distinct.
+    """
     similarity = np.asarray(first.descriptors @ second.descriptors.T)
     if min(similarity.shape) < 2:  # With no runner-up, nothing shows that a pair is distinct.
         return np.zeros((0, 2), int)
@@ -29,10 +37,25 @@ def match(first: Features, second: Features) -> np.ndarray:
         np.partition(similarity, -2, axis=1)[:, -2],
         np.partition(similarity, -2, axis=0)[-2, columns],
     )
-    # Only mutual nearest neighbours can pass the ratio test on both sides.
-    kept = (best >= MIN_SIMILARITY) & (_distance(best) < MAX_DISTANCE_RATIO * _distance(runner_up))
-    kept &= np.minimum(first.scores, second.scores[columns]) > MIN_SCORE
-    return np.stack([rows, columns], -1)[kept]
+    distinct = _distance(best) < MAX_DISTANCE_RATIO * _distance(runner_up)
+    distinct &= best >= MIN_SIMILARITY
+    mutual = similarity.argmax(0)[columns] == rows
+    mutual &= np.minimum(first.scores, second.scores[columns]) > MIN_SCORE
+    pairs = np.stack([rows, columns], -1)[mutual]
+    fitting = _fit_one_geometry(first.keypoints[pairs[:, 0]], second.keypoints[pairs[:, 1]])
+    return pairs[distinct[mutual] | fitting]
+
+
+def _fit_one_geometry(first: ArrayLike, second: ArrayLike) -> np.ndarray:
+    """Which pairs of points fit two views of one rigid scene, if more do than would by chance."""
+    first, second = np.asarray(first), np.asarray(second)
+    none, chance = np.zeros(len(first), bool), CHANCE_COUNT + CHANCE_SHARE * len(first)
+    if len(first) <= chance:
+        return none
+    matrix, fits = cv2.findFundamentalMat(
+        first, second, cv2.USAC_MAGSAC, MAX_EPIPOLAR_ERROR, confidence=0.999, maxIters=10_000
+    )
+    return fits.ravel() > 0 if matrix is not None and fits.sum() > chance else none
 
 
 def _distance(similarity: np.ndarray) -> np.ndarray:

@@ -65,6 +65,25 @@ def test_matches_follow_a_known_homography(tmp_path):
 
 
 @needs_authors_weights
+def test_most_right_pairs_of_a_turned_photograph_are_kept(tmp_path):
+    turn = cv2.getRotationMatrix2D((255.5, 255.5), 25, 1)
+    turned = cv2.warpAffine(data.astronaut(), turn, (512, 512))
+    done = run(tmp_path, [data.astronaut(), turned], authors_weights("n16"))
+    assert done.returncode == 0, done.stderr
+
+    def right(first, second):
+        return np.linalg.norm(cv2.transform(first[None], turn)[0] - second, axis=1) <= 3
+
+    saved = np.load(tmp_path / "matches.npz")
+    mutual = cv2.BFMatcher(crossCheck=True).match(saved["descriptors0"], saved["descriptors1"])
+    rows, columns = np.array([(pair.queryIdx, pair.trainIdx) for pair in mutual]).T
+    possible = right(saved["keypoints0"][rows], saved["keypoints1"][columns]).sum()
+    kept = right(*matched_points(tmp_path))
+    assert kept.sum() >= possible / 2 >= 150
+    assert kept.mean() >= 0.8
+
+
+@needs_authors_weights
 def test_a_photograph_6000_pixels_wide_is_matched_in_its_own_pixels(tmp_path):
     images = [data.coffee(), cv2.resize(data.coffee(), (6000, 4000))]
     done = run(tmp_path, images, authors_weights("t16"), "--max_size=600")

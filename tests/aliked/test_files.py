@@ -27,9 +27,22 @@ def test_grey_alpha_and_palettes_are_read_as_rgb(mode, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])
 @pytest.mark.parametrize("rgb", [RGB, RGB[..., :1]], ids=["colour", "grey"])
-def test_sixteen_bits_are_scaled_and_not_clipped(name, rgb, tmp_path):
-    cv2.imwrite(tmp_path / name, rgb[..., ::-1].astype(np.uint16) * 257)
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_any_depth_in_a_file_of_sixteen_bits_gives_the_same_bytes(name, rgb, bits, tmp_path):
+    cv2.imwrite(tmp_path / name, np.rint(rgb[..., ::-1] / 255 * (2**bits - 1)).astype(np.uint16))
     assert_array_equal(read_photograph(tmp_path / name, 99).pixels, np.broadcast_to(rgb, RGB.shape))
+
+
+def test_a_dark_photograph_of_eight_bits_stays_dark(tmp_path):
+    cv2.imwrite(tmp_path / "a.png", RGB[..., ::-1] // 8)
+    assert_array_equal(read_photograph(tmp_path / "a.png").pixels, RGB // 8)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+def test_pixels_with_no_known_black_and_white_are_refused(dtype, tmp_path):
+    cv2.imwrite(tmp_path / "a.tif", RGB.astype(dtype))
+    with pytest.raises(ValueError, match=rf"a\.tif has pixels of {dtype}"):
+        read_photograph(tmp_path / "a.tif")
 
 
 @pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, -1), (8, 1)])

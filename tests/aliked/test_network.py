@@ -40,7 +40,7 @@ def test_the_authors_weights_give_the_recorded_results(size, implementation):
 def at_angles(degrees, score=1.0):
     radians = np.radians(degrees)
     descriptors = np.stack([np.cos(radians), np.sin(radians)], -1)
-    return Features(None, descriptors, np.full(len(degrees), score), None)
+    return Features(descriptors, descriptors, np.full(len(degrees), score), None)
 
 
 @pytest.mark.parametrize(
@@ -56,3 +56,27 @@ def at_angles(degrees, score=1.0):
 )
 def test_only_distinct_pairs_match(first, second, expected):
     assert match(first, second).tolist() == expected
+
+
+def two_views(right, wrong):
+    """Two cameras' views of a cloud. Each pair is mutual, but too unlike to count as distinct."""
+    random, count = np.random.default_rng(0), right + wrong
+    cloud, shift = random.uniform((-1, -1, 2), (1, 1, 5), (count, 3)), np.array([0.4, 0.1, 0.2])
+    first, second = (500 * seen[:, :2] / seen[:, 2:] for seen in (cloud, cloud + shift))
+    second[right:] = random.uniform(-250, 250, (wrong, 2))
+    own, other = np.split(np.eye(2 * count), 2)
+    scores = np.ones(count)
+    return Features(first, own, scores, None), Features(
+        second, 0.6 * own + 0.8 * other, scores, None
+    )
+
+
+def test_pairs_that_are_not_distinct_match_if_they_share_a_geometry():
+    found = match(*two_views(right=100, wrong=100))[:, 0]
+    assert found[:100].tolist() == list(range(100))
+    assert len(found) <= 105
+
+
+@pytest.mark.parametrize("wrong", [8, 40, 1000])
+def test_a_geometry_that_fits_by_chance_gives_no_matches(wrong):
+    assert match(*two_views(right=0, wrong=wrong)).shape == (0, 2)
