@@ -1,5 +1,6 @@
 """Deformable convolution and learned sampling for JAX."""
 
+from jax_dcn import _clone
 from jax_dcn._backends.kernels import modules as _native
 from jax_dcn._ops.attention import deform_attention
 from jax_dcn._ops.conv import deform_aggregate, deform_conv, deform_sample
@@ -30,4 +31,5 @@ __all__ = [
     "warp",
 ]
 
+_clone.warn_if_it_hides_an_install()
 _native.load_all()

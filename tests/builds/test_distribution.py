@@ -8,7 +8,9 @@ import zipfile
 
 import pytest
 
+import jax_dcn
 from tests.builds.test_install import Environment
+from tests.commands import documented, typed, with_the_examples
 from tests.native import ROOT
 
 pytestmark = pytest.mark.toolchain
@@ -40,22 +42,33 @@ def test_every_extra_for_users_has_an_example():
 def test_an_extra_alone_runs_its_first_example(extra, tmp_path):
     environment = Environment(tmp_path, NEWEST_PYTHON)
     environment.pip("install", "--no-compile", "-Cwheel.cmake=false", f"{ROOT}[{extra}]")
-    (tmp_path / "flax_examples").symlink_to(ROOT / "flax_examples")
+    with_the_examples(tmp_path)
     environment.python(*EXAMPLES[extra])
 
 
 def test_the_wheel_runs_on_the_oldest_and_the_newest_jax_with_no_compiler(tmp_path):
-    subprocess.run(["make", "wheel", f"PYTHON={NEWEST_PYTHON}"], cwd=ROOT, check=True)
+    environment = Environment(tmp_path, NEWEST_PYTHON)
+    typed(documented("docs/install.md", "make wheel"), ROOT, tmp_path / "venv/bin/python")
     (wheel,) = (ROOT / "dist").glob("*.whl")
+    assert wheel.name.startswith(f"jax_dcn-{jax_dcn.__version__}-")
     assert "manylinux_2_17" in wheel.name
     # auditwheel would have copied in any library that the modules need and a system may lack.
     libraries = [n.partition(".")[0] for n in zipfile.ZipFile(wheel).namelist() if ".so" in n]
     assert sorted(libraries) == ["jax_dcn/_cpu_kernels", "jax_dcn/_cuda_kernels"]
 
-    environment = Environment(tmp_path, NEWEST_PYTHON)
     oldest = PROJECT["dependencies"][0].replace(">=", "==")
     for jax in (oldest, "jax"):
         environment.pip("install", "--no-compile", "--upgrade", wheel, jax, compilers="none")
         report = environment.python("-m", "jax_dcn", "--check", compilers="none")
         assert "cuda kernels: loaded" in report
         print(report)
+
+
+def test_the_install_on_a_python_that_the_oldest_jax_lacks(tmp_path):
+    conda = ["micromamba", "create", "-qyp", tmp_path / "conda", "-c", "conda-forge", "python=3.15"]
+    subprocess.run(conda, check=True)
+    environment = Environment(tmp_path, tmp_path / "conda/bin/python")
+    shell = ROOT, tmp_path / "venv/bin/python", environment.paths["c++"]
+    assert "cpu kernels: loaded" in typed(documented("docs/install.md", "pip install"), *shell)
+    assert environment.train() == ["cpu"]
+    assert "hides the jax_dcn" in typed("python -m jax_dcn 2>&1", *shell).splitlines()[0]
