@@ -1,4 +1,4 @@
-"""Runs each page's Python blocks in order, and checks its links and the public docstrings."""
+"""Runs each page's Python blocks in order, and checks the public docstrings."""
 
 import doctest
 import importlib
@@ -67,6 +67,10 @@ def test_a_public_name_has_a_real_signature_and_a_full_docstring(name):
 
     found = sections(inspect.cleandoc(value.__doc__))
     described = re.findall(r"^    \**(\w+): \S", found.get("Args", ""), re.MULTILINE)
+    if is_class and name.startswith("jax_dcn.linen"):  # The NNX layer describes what both take.
+        twin = name.replace("linen", "nnx")
+        assert f"`{twin}`" in value.__doc__
+        parameters = parameters.keys() - inspect.signature(PUBLIC[twin].__init__).parameters.keys()
     assert sorted(described) == sorted(parameters)
     assert is_class or found.get("Returns")
     assert ">>> " in found.get("Examples", "")
@@ -95,17 +99,23 @@ def test_nnx_and_linen_have_the_same_names():
     assert nnx.__all__ == linen.__all__
 
 
+def test_the_readmes_links():
+    """MkDocs checks those of the other pages."""
+    links = re.findall(r"\]\((?!https?:)([^)#]+)#?([^)]*)\)", (ROOT / "README.md").read_text())
+    assert links
+    for link, anchor in links:
+        assert (ROOT / link).exists(), link
+        assert not anchor or anchor in anchors(ROOT / link), f"{link}#{anchor}"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
-    text = page.read_text()
-    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
-        target = page.parent / link if link else page
-        assert target.exists(), link
-        assert not anchor or anchor in anchors(target), f"{link}#{anchor}"
     monkeypatch.chdir(tmp_path)
     matplotlib.use("agg")
     namespace = {"__name__": "__main__"}
     with jax.enable_x64(False):
-        for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        for block in re.findall(
+            r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
+        ):
             exec(compile(block, str(page), "exec"), namespace)

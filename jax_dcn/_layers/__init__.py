@@ -1,7 +1,7 @@
 """The layers, apart from their binding to NNX or Linen. Nothing here imports Flax.
 
-A layer is a folder. Its `options` declares the constructor's arguments as a dataclass, which the
-NNX and the Linen class both inherit. Its `forward` adds the checks, the description of the
-sublayers and the computation, as a `Settings` class. Its `checkpoint` reads and writes PyTorch's
-states, and its `upgrade` replaces a plain Flax layer.
+`options` declares each layer's arguments as a dataclass, which its NNX class and its Linen class
+both inherit. The rest are functions, which read those options from the layer that they are given.
+In a layer's folder, `forward` checks the options, describes the sublayers and computes;
+`checkpoint` reads and writes PyTorch's states; and `upgrade` replaces a plain Flax layer.
 """

@@ -1,18 +1,17 @@
-"""The options, checks and helpers that every layer has."""
+"""The checks and helpers that all layers share."""
 
 import dataclasses
 import importlib.util
 import math
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.nn.initializers import Initializer
-from jax.typing import DTypeLike
 
 from jax_dcn._checks import arguments as _arguments
+from jax_dcn._layers.options import Function, Options
 from jax_dcn._static.grid import Grid
 from jax_dcn._static.sizes import wide_dtype
 from jax_dcn._static.spec import ZERO_BORDERS
@@ -21,13 +20,12 @@ from jax_dcn._static.spec import ZERO_BORDERS
 Params = dict[str, Any]
 # Keyword arguments for a layer's constructor.
 Arguments = dict[str, Any]
-Function = Callable[[jax.Array], jax.Array]
 # Offsets, and the mask if the layer has one.
 Prediction = tuple[jax.Array, jax.Array | None]
 # Records the arrays that it gets as keywords. It is None unless the caller is capturing them.
 Sow = Callable[..., None] | None
 
-_XAVIER_UNIFORM = jax.nn.initializers.xavier_uniform()
+_Options = TypeVar("_Options", bound=Options)
 
 
 def require_flax(module: str) -> None:
@@ -37,90 +35,58 @@ def require_flax(module: str) -> None:
         )
 
 
-# No class of options defines equality or a repr, which would replace those of a Flax module.
-@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class Options:
-    """The options of every layer."""
-
-    dtype: DTypeLike | None = None
-    param_dtype: DTypeLike = jnp.float32
-    precision: jax.lax.PrecisionLike = None
-    implementation: str | None = None
-    workspace_bytes: int | None = None
-    reproducible: bool = False
+def options_among(kind: type[_Options], arguments: Arguments) -> _Options:
+    """The options of the layer that `arguments` would make, without Flax's own, such as `rngs`."""
+    names = {field.name for field in dataclasses.fields(kind)}
+    return kind(**{name: value for name, value in arguments.items() if name in names})
 
 
-@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class WeightedOptions(Options):
-    """The options of a layer that multiplies its samples by weights: all but `DeformRoIPool`."""
-
-    kernel_init: Initializer = _XAVIER_UNIFORM
-    bias_init: Initializer = jax.nn.initializers.zeros
-    border: _arguments.Border = "zeros"
+def operator_options(layer: Options) -> Arguments:
+    """The options that a layer passes on to any operator."""
+    names = ("implementation", "workspace_bytes", "reproducible")
+    return {name: getattr(layer, name) for name in names}
 
 
-class Settings(Options):
-    """A checked copy of a layer's options, with the methods that compute from them.
+def check_operator_options(layer: Options, border: _arguments.Border, grid: Grid) -> None:
+    """Checks what the operator would check, but when the layer is made."""
+    options = _arguments.Options(border=border, **operator_options(layer))
+    _arguments.make_spec("conv", grid, options, precision=layer.precision)
 
-    A subclass lists its layer's options as its first base, and so has their constructor.
-    """
 
-    # The border rule of a layer that has no `border` option.
-    border: _arguments.Border = "zeros"
+def check_exportable(border: _arguments.Border) -> None:
+    if not set([border] if isinstance(border, str) else border) <= set(ZERO_BORDERS):
+        raise ValueError(
+            f"border is {border!r}, but the PyTorch modules read zeros outside the image, "
+            "so they would compute something else with these weights."
+        )
 
-    @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> Self:
-        """Takes the options among a layer's attributes, or among its constructor's arguments."""
-        names = [field.name for field in dataclasses.fields(cls)]
-        settings = cls(**{name: arguments[name] for name in names if name in arguments})
-        settings.check()
-        return settings
 
-    def check(self) -> None:
-        """Raises if an option is wrong."""
-        raise NotImplementedError
+def check_divides(name: str, groups: int, channels: int, what: str) -> None:
+    if channels % _arguments.integer(name, groups):
+        raise ValueError(
+            f"{name} is {groups}, which does not divide the {channels} {what}. "
+            "Choose a number of groups that does."
+        )
 
-    @property
-    def options(self) -> Arguments:
-        """The options that every operator takes."""
-        return {name: getattr(self, name) for name in _arguments.Options._fields}
 
-    def check_options(self, grid: Grid) -> None:
-        """Checks what the operator would check, but when the layer is made."""
-        options = _arguments.Options(**self.options)
-        _arguments.make_spec("conv", grid, options, precision=self.precision)
+def check_finite(name: str, value: float) -> None:
+    if not is_finite_number(value):
+        raise ValueError(f"{name} is {value!r}; expected a finite number.")
 
-    def check_exportable(self) -> None:
-        rules = [self.border] if isinstance(self.border, str) else self.border
-        if not set(rules) <= set(ZERO_BORDERS):
-            raise ValueError(
-                f"border is {self.border!r}, but the PyTorch modules read zeros outside the image, "
-                "so they would compute something else with these weights."
-            )
 
-    def check_divides(self, name: str, channels: int, what: str) -> None:
-        groups = _arguments.integer(name, getattr(self, name))
-        if channels % groups:
-            raise ValueError(
-                f"{name} is {groups}, which does not divide the {channels} {what}. "
-                "Choose a number of groups that does."
-            )
+def sublayer_arguments(layer: Options, **own: Any) -> Arguments:
+    """The arguments of a dense layer or a convolution inside `layer`."""
+    return {"param_dtype": layer.param_dtype, "precision": layer.precision, **own}
 
-    def check_finite(self, name: str) -> None:
-        if not is_finite_number(getattr(self, name)):
-            raise ValueError(f"{name} is {getattr(self, name)!r}; expected a finite number.")
 
-    def sublayer_arguments(self, **own: Any) -> Arguments:
-        """The arguments of a dense layer or a convolution."""
-        return {"param_dtype": self.param_dtype, "precision": self.precision, **own}
+def promoted(layer: Options, array: jax.Array) -> jax.Array:
+    """Casts `array` to the dtype that a Flax layer with these options would compute in."""
+    return array.astype(layer.dtype or jnp.promote_types(array.dtype, layer.param_dtype))
 
-    def promoted(self, array: jax.Array) -> jax.Array:
-        """Casts `array` to the dtype that a Flax layer with these options would compute in."""
-        return array.astype(self.dtype or jnp.promote_types(array.dtype, self.param_dtype))
 
-    def widened(self, array: jax.Array) -> jax.Array:
-        """Casts to float32 or better, since bfloat16 rounds an offset of 20 pixels to eighths."""
-        return array.astype(wide_dtype(jnp.dtype(self.dtype or array.dtype), array.dtype))
+def widened(layer: Options, array: jax.Array) -> jax.Array:
+    """Casts to float32 or better, since bfloat16 rounds an offset of 20 pixels to eighths."""
+    return array.astype(wide_dtype(jnp.dtype(layer.dtype or array.dtype), array.dtype))
 
 
 def in_mixed_precision(sublayer: Function, source: jax.Array) -> jax.Array:
@@ -142,7 +108,7 @@ def is_finite_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def sequences_as_tuples(layer: Any) -> Arguments:
+def sequences_as_tuples(layer: Options) -> Arguments:
     """The options of `layer` that are sequences, as tuples at any depth: `jit` hashes them."""
 
     def as_tuple(value: Any) -> Any:

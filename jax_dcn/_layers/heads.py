@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_dcn._layers.common import Function
+from jax_dcn._layers.options import Function
 from jax_dcn._static.sizes import wide_dtype
 
 

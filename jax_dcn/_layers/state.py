@@ -267,14 +267,14 @@ def expect_params(params: Mapping[str, Any], sublayers: Sublayers, own: Sequence
         )
 
 
-def check_reads_back(read: Callable[[], Loaded], settings: Any, names: Sequence[str]) -> None:
+def check_reads_back(read: Callable[[], Loaded], layer: Any, names: Sequence[str]) -> None:
     """Raises if `from_torch` would silently load a written state as a different layer."""
     try:
         arguments = read().arguments
     except ValueError:
         return  # `from_torch` will raise this error too, and name what it needs to be told.
-    if wrong := {n: arguments[n] for n in names if arguments[n] != getattr(settings, n)}:
-        own = {name: getattr(settings, name) for name in wrong}
+    if wrong := {n: arguments[n] for n in names if arguments[n] != getattr(layer, n)}:
+        own = {name: getattr(layer, name) for name in wrong}
         raise ValueError(
             f"This layer has {own}, but its shapes are also those of one with {wrong}, which "
             f"from_torch would load. To write it, pass allow_ambiguous=True, and give {own} to "

@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_dcn._layers.common import Arguments, Function
+from jax_dcn._layers.common import Arguments
+from jax_dcn._layers.options import Function
 
 # The built sublayers, as functions of an array. Those of the kind "head" return a `Head`.
 Layers = Mapping[str, Any]

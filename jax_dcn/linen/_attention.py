@@ -7,41 +7,17 @@ import flax.linen as nn
 import jax
 from jax.typing import ArrayLike
 
-from jax_dcn._layers.attention import checkpoint
-from jax_dcn._layers.attention.forward import AttentionSettings
-from jax_dcn._layers.attention.options import AttentionOptions
+from jax_dcn._layers.attention import checkpoint, forward
 from jax_dcn._layers.common import Params
+from jax_dcn._layers.options import AttentionOptions
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
 from jax_dcn._ops.attention import Shapes
-from jax_dcn.linen._layer import Layer
+from jax_dcn.linen._layer import from_loaded, make_options_hashable, sower
+from jax_dcn.linen._sublayers import build_all
 
 
-class DeformAttention(Layer, AttentionOptions, kw_only=True):
-    """The Linen twin of `jax_dcn.nnx.DeformAttention`, with the same keywords and parameter tree.
-
-    Args:
-        features: The channels of the queries, the values and the output.
-        num_heads: G, which divides the channels of the projected values.
-        points_per_level: How many points a head has on each level.
-        reference_order: `"yx"` for references in axis order, or `"xy"` for the reverse, which is
-            how detectors give them: (x, y) or (x, y, w, h).
-        offset_scale: Multiplies the offsets from a reference that has a size.
-        method: `"default"` interpolates. `"discrete"`, of RT-DETRv2, reads the one pixel
-            `trunc(u * size + 0.5)`, clamped, so its points have no gradient.
-        use_projections: Whether the values and the output are projected. D-FINE's are not.
-        value_features: The channels of the projected values, if they differ from `features`.
-        spatial_dims: D, the number of a level's axes.
-        checkpoint_style: The default `style` of `to_torch`, which `from_torch` sets.
-        border: What lies outside a level, as in `jax_dcn.deform_conv`.
-        kernel_init: Initialises the projections' kernels.
-        bias_init: Initialises the projections' biases.
-        dtype: The dtype of the computation and the result. By default, it follows the inputs and
-            the parameters. Positions and their weights are always computed in float32 or better.
-        param_dtype: The dtype of the parameters.
-        precision: The precision of the matrix products.
-        implementation: As in `jax_dcn.deform_conv`.
-        workspace_bytes: As in `jax_dcn.deform_conv`.
-        reproducible: As in `jax_dcn.deform_conv`.
+class DeformAttention(nn.Module, AttentionOptions, kw_only=True):
+    """`jax_dcn.nnx.DeformAttention` for Linen, with the same arguments and parameter tree.
 
     Examples:
         >>> import jax
@@ -53,9 +29,10 @@ class DeformAttention(Layer, AttentionOptions, kw_only=True):
         ['attention_weights', 'output_proj', 'sampling_offsets', 'value_proj']
     """
 
-    @property
-    def _settings(self) -> AttentionSettings:
-        return AttentionSettings.of(vars(self))
+    def __post_init__(self) -> None:
+        make_options_hashable(self)
+        forward.check(self)
+        super().__post_init__()
 
     @nn.compact
     def __call__(
@@ -88,8 +65,8 @@ class DeformAttention(Layer, AttentionOptions, kw_only=True):
             >>> layer.apply(layer.init(jax.random.key(0), *inputs), *inputs).shape
             (5, 4)
         """
-        layers, sow = self._layers(), self._sower()
-        return self._settings.apply(layers, query, value, shapes, reference, valid, sow)
+        layers = build_all(forward.sublayers(self))
+        return forward.apply(self, layers, query, value, shapes, reference, valid, sower(self))
 
     @nn.compact
     def predict(
@@ -118,7 +95,7 @@ class DeformAttention(Layer, AttentionOptions, kw_only=True):
             >>> points.shape, weights.shape
             ((5, 2, 3, 2), (5, 2, 3))
         """
-        return self._settings.predict(self._layers(), query, shapes, reference)
+        return forward.predict(self, build_all(forward.sublayers(self)), query, shapes, reference)
 
     @classmethod
     def from_torch(
@@ -163,7 +140,7 @@ class DeformAttention(Layer, AttentionOptions, kw_only=True):
         """
         options |= {"num_heads": num_heads, "points_per_level": points_per_level}
         options["reference_order"] = reference_order
-        return cls._from_loaded(checkpoint.load(Checkpoint(state, prefix, ignore), options))
+        return from_loaded(cls, checkpoint.load(Checkpoint(state, prefix, ignore), options))
 
     @nn.nowrap
     def to_torch(
@@ -191,4 +168,4 @@ class DeformAttention(Layer, AttentionOptions, kw_only=True):
             >>> layer.to_torch(params, style="rt_detr_v2")["n_points_scale"].tolist()
             [0.5, 0.5]
         """
-        return checkpoint.save(self._settings, nn.unbox(params), prefix, style)
+        return checkpoint.save(self, nn.unbox(params), prefix, style)

@@ -8,19 +8,26 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_dcn._layers.blocks import checkpoint
-from jax_dcn._layers.blocks.forward import V3Settings, V4Settings
-from jax_dcn._layers.blocks.options import V3Options, V4Options
+from jax_dcn._layers.blocks import checkpoint, forward
 from jax_dcn._layers.common import Params
+from jax_dcn._layers.options import V3Options, V4Options
 from jax_dcn._layers.state import Checkpoint, Ignore, Loaded, State, Written
-from jax_dcn.linen._layer import Layer, as_dtype
+from jax_dcn.linen._layer import as_dtype, from_loaded, make_options_hashable, sower
+from jax_dcn.linen._sublayers import build_all
 
 
-class _Block(Layer, kw_only=True):
+class _Block(nn.Module, kw_only=True):
+    """What the two blocks share."""
+
     _load: ClassVar[Callable[..., Loaded]]
 
+    def __post_init__(self: Any) -> None:
+        make_options_hashable(self)
+        forward.check(self)
+        super().__post_init__()
+
     @nn.compact
-    def __call__(self, x: ArrayLike) -> jax.Array:
+    def __call__(self: Any, x: ArrayLike) -> jax.Array:
         """Projects `x`, sums samples of it, and projects again.
 
         Args:
@@ -37,9 +44,7 @@ class _Block(Layer, kw_only=True):
             >>> block.apply(block.init(jax.random.key(0), x), x).shape
             (1, 5, 4)
         """
-        settings = self._settings
-        x = settings.feature_map("x", x, settings.features)
-        return settings.apply(self._layers(), x, self._sower())
+        return forward.apply(self, build_all(forward.sublayers(self)), x, sower(self))
 
     @classmethod
     def from_torch(
@@ -76,37 +81,11 @@ class _Block(Layer, kw_only=True):
             (32, 2)
         """
         options |= {"offset_scale": offset_scale, "kernel_size": kernel_size}
-        return cls._from_loaded(cls._load(Checkpoint(state, prefix, ignore), options))
+        return from_loaded(cls, cls._load(Checkpoint(state, prefix, ignore), options))
 
 
 class DCNv3(_Block, V3Options, kw_only=True):
-    """The Linen twin of `jax_dcn.nnx.DCNv3`, with the same keywords and parameter tree.
-
-    Args:
-        features: The channels of the input and of the output.
-        kernel_size: A tuple, with an entry for each of 1, 2 or 3 spatial axes.
-        strides: An int, or one per axis. Each output is predicted at its window's centre.
-        padding: As in `jax_dcn.deform_conv`.
-        kernel_dilation: An int, or one per axis.
-        offset_groups: The number of channel groups that have their own offsets and weights.
-        offset_scale: Multiplies the offsets, and stretches the grid of taps about its centre.
-        remove_center: Drops the middle tap.
-        center_feature_scale: Adds a gate per group that blends in the projected input.
-        border: What lies outside the image, as in `jax_dcn.deform_conv`.
-        dw_kernel_size: The size of the depthwise convolution before the predictors. The default is
-            `kernel_size`.
-        activation: Follows the depthwise convolution and its norm.
-        norm: `"layer"` or `"batch"`.
-        use_running_average: As in Flax's batch norm.
-        kernel_init: Initialises the projections' kernels.
-        bias_init: Initialises the projections' biases.
-        dtype: The dtype of the computation and the result. By default, it follows the inputs and
-            the parameters. Positions and their weights are always computed in float32 or better.
-        param_dtype: The dtype of the parameters.
-        precision: The precision of the matrix products.
-        implementation: As in `jax_dcn.deform_conv`.
-        workspace_bytes: As in `jax_dcn.deform_conv`.
-        reproducible: As in `jax_dcn.deform_conv`.
+    """`jax_dcn.nnx.DCNv3` for Linen, with the same arguments and parameter tree.
 
     Examples:
         >>> import jax
@@ -117,10 +96,6 @@ class DCNv3(_Block, V3Options, kw_only=True):
     """
 
     _load = staticmethod(checkpoint.load_v3)
-
-    @property
-    def _settings(self) -> V3Settings:
-        return V3Settings.of(vars(self))
 
     @staticmethod
     def batch_stats_from_torch(state: State, prefix: str = "") -> Params:
@@ -172,35 +147,11 @@ class DCNv3(_Block, V3Options, kw_only=True):
             (12, 4)
         """
         trees = nn.unbox(params), nn.unbox(batch_stats or {})
-        return checkpoint.save_v3(self._settings, *trees, prefix)
+        return checkpoint.save_v3(self, *trees, prefix)
 
 
 class DCNv4(_Block, V4Options, kw_only=True):
-    """The Linen twin of `jax_dcn.nnx.DCNv4`, with the same keywords and parameter tree.
-
-    Args:
-        features: The channels of the input and of the output.
-        kernel_size: A tuple, with an entry for each of 1, 2 or 3 spatial axes.
-        strides: An int, or one per axis. Each output is predicted at its window's centre.
-        padding: As in `jax_dcn.deform_conv`.
-        kernel_dilation: An int, or one per axis.
-        offset_groups: The number of channel groups that have their own offsets and weights.
-        offset_scale: Multiplies the offsets, and stretches the grid of taps about its centre.
-        remove_center: Drops the middle tap.
-        center_feature_scale: Adds a gate per group that blends in the projected input.
-        border: What lies outside the image, as in `jax_dcn.deform_conv`.
-        dw_kernel_size: The size of a depthwise convolution before the predictor, if there is one.
-        output_bias: Whether the output projection has a bias.
-        without_pointwise: Drops both projections.
-        kernel_init: Initialises the projections' kernels.
-        bias_init: Initialises the projections' biases.
-        dtype: The dtype of the computation and the result. By default, it follows the inputs and
-            the parameters. Positions and their weights are always computed in float32 or better.
-        param_dtype: The dtype of the parameters.
-        precision: The precision of the matrix products.
-        implementation: As in `jax_dcn.deform_conv`.
-        workspace_bytes: As in `jax_dcn.deform_conv`.
-        reproducible: As in `jax_dcn.deform_conv`.
+    """`jax_dcn.nnx.DCNv4` for Linen, with the same arguments and parameter tree.
 
     Examples:
         >>> import jax
@@ -211,10 +162,6 @@ class DCNv4(_Block, V4Options, kw_only=True):
     """
 
     _load = staticmethod(checkpoint.load_v4)
-
-    @property
-    def _settings(self) -> V4Settings:
-        return V4Settings.of(vars(self))
 
     @nn.nowrap
     def to_torch(
@@ -246,4 +193,4 @@ class DCNv4(_Block, V4Options, kw_only=True):
             >>> block.to_torch(params)["offset_mask.bias"].shape
             (32,)
         """
-        return checkpoint.save_v4(self._settings, nn.unbox(params), prefix, padded, allow_ambiguous)
+        return checkpoint.save_v4(self, nn.unbox(params), prefix, padded, allow_ambiguous)

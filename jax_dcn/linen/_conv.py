@@ -1,5 +1,6 @@
 """`DeformConv` and `DeformConvTranspose` for Linen."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -8,82 +9,60 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_dcn._checks.arguments import Padding, PerAxis
-from jax_dcn._layers.common import Arguments, Params, Prediction
-from jax_dcn._layers.conv import checkpoint
-from jax_dcn._layers.conv.forward import ConvSettings
-from jax_dcn._layers.conv.options import ConvOptions, FilterOptions
+from jax_dcn._layers import window
+from jax_dcn._layers.common import Params, Prediction
+from jax_dcn._layers.conv import checkpoint, forward
+from jax_dcn._layers.conv.kernel import features_read, kernel_shape
 from jax_dcn._layers.conv.upgrade import conv_arguments, upgraded
+from jax_dcn._layers.options import ConvOptions, TransposeOptions
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written, expect_params
-from jax_dcn._layers.transposed.forward import TransposeSettings
-from jax_dcn._layers.transposed.options import TransposeOptions
+from jax_dcn._layers.transposed import forward as transposed
 from jax_dcn._layers.transposed.upgrade import transpose_arguments
-from jax_dcn._layers.window import Features
-from jax_dcn.linen._layer import Layer
+from jax_dcn.linen._layer import from_loaded, make_options_hashable, sower
+from jax_dcn.linen._sublayers import build
 
 
-class _Filter(Layer, FilterOptions, Features, kw_only=True):
-    """A layer that has a kernel, a bias and a predictor."""
+@dataclasses.dataclass(eq=False, repr=False)
+class _Positional:
+    """The arguments that both layers take by position. In their own bodies, all are keywords."""
 
-    @nn.nowrap
-    def _input(self, x: ArrayLike) -> jax.Array:
-        settings, kernel = self._settings, nn.unbox(self.get_variable("params", "kernel"))
-        channels = None if kernel is None else settings.features_read(kernel.shape)
-        return settings.feature_map("x", x, channels)
-
-    @nn.nowrap
-    def _convolve(self, x: ArrayLike, prediction: Prediction, extra: Any) -> jax.Array:
-        settings, x, bias = self._settings, self._input(x), None
-        shape = settings.kernel_shape(x.shape[-1], self.features)
-        kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
-        if self.use_bias:
-            bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype)
-        return settings.convolve(x, kernel, bias, prediction, extra, self._sower())
-
-    @classmethod
-    def _upgraded(
-        cls, conv: Any, params: Mapping[str, Any], arguments: Arguments, channels: int | None = None
-    ) -> tuple[Self, Params]:
-        layer = cls(conv.features, **arguments)
-        settings = layer._settings
-        expect_params(params, {}, ("kernel", "bias") if conv.use_bias else ("kernel",))
-        in_features = settings.features_read(nn.unbox(params["kernel"]).shape)
-        settings.kernel_shape(in_features, conv.features)  # Checks the groups.
-        return layer, upgraded(settings.predicting, params, channels or in_features)
+    features: int
+    kernel_size: Sequence[int]
+    strides: PerAxis | None = 1
 
 
-class DeformConv(ConvOptions, _Filter, kw_only=True):
-    """The Linen twin of `jax_dcn.nnx.DeformConv`, with the same keywords and parameter tree.
+def _kernel_and_bias(
+    layer: "DeformConv | DeformConvTranspose", in_features: int
+) -> tuple[jax.Array, jax.Array | None]:
+    shape = kernel_shape(layer, in_features, layer.features)
+    kernel = layer.param("kernel", layer.kernel_init, shape, layer.param_dtype)
+    if not layer.use_bias:
+        return kernel, None
+    return kernel, layer.param("bias", layer.bias_init, (layer.features,), layer.param_dtype)
 
-    The inputs give their own sizes, and metadata comes from the initialisers.
+
+def _checked_input(layer: "DeformConv | DeformConvTranspose", x: ArrayLike) -> jax.Array:
+    """Once the layer has a kernel, that says how many channels `x` must have."""
+    kernel = nn.unbox(layer.get_variable("params", "kernel"))
+    channels = None if kernel is None else features_read(layer, kernel.shape)
+    return window.feature_map(layer, "x", x, channels)
+
+
+def _plain_features(layer: "DeformConv | DeformConvTranspose", params: Mapping[str, Any]) -> int:
+    """The input features of the plain convolution that has `params`, which `layer` must fit."""
+    expect_params(params, {}, ("kernel", "bias") if layer.use_bias else ("kernel",))
+    in_features = features_read(layer, nn.unbox(params["kernel"]).shape)
+    kernel_shape(layer, in_features, layer.features)  # Checks the groups.
+    return in_features
+
+
+class DeformConv(nn.Module, ConvOptions, _Positional, kw_only=True):
+    """`jax_dcn.nnx.DeformConv` for Linen, with the same options and parameter tree.
+
+    It needs no `context_features`, and takes metadata from the initialisers, as Linen does.
 
     Args:
-        features: The channels of the output.
-        kernel_size: A tuple, with an entry for each of 1, 2 or 3 spatial axes.
-        strides: An int, or one per axis.
-        padding: As in `jax_dcn.deform_conv`.
-        offset_groups: G, the number of channel groups that have their own offsets.
-        offset_clip: Clips the offsets hard, at this fraction of the longest side of `x`.
-        hidden_features: The widths of convolutions to put before the default predictor's last, each
-            followed by a leaky ReLU of slope 0.1.
-        predictor: Maps `context`, or else `x`, to `(*batch, *out, channels)`: G*K*D offsets, then
-            G*K mask logits unless `modulation` is `None`. The default is a zero-initialised
-            convolution with the layer's geometry.
-        kernel_dilation: An int, or one per axis.
-        feature_group_count: As in Flax's convolutions.
-        use_bias: Whether to add a bias.
-        modulation: Turns logits into the mask: `"2sigmoid"`, `"sigmoid"`, `"softmax"` (over the
-            taps), `"identity"`, or `None` for no mask (DCNv1).
-        max_offset: Bounds the predicted offsets by `max_offset * tanh`.
-        border: What lies outside the image, as in `jax_dcn.deform_conv`.
-        kernel_init: Initialises the kernel.
-        bias_init: Initialises the bias.
-        dtype: The dtype of the computation and the result. By default, it follows the inputs and
-            the parameters. Positions and their weights are always computed in float32 or better.
-        param_dtype: The dtype of the parameters.
-        precision: The precision of the matrix products.
-        implementation: As in `jax_dcn.deform_conv`.
-        workspace_bytes: As in `jax_dcn.deform_conv`.
-        reproducible: As in `jax_dcn.deform_conv`.
+        features: The channels of the output, in place of `in_features` and `out_features`.
 
     Examples:
         >>> import jax
@@ -94,9 +73,10 @@ class DeformConv(ConvOptions, _Filter, kw_only=True):
         ['bias', 'kernel', 'predictor']
     """
 
-    @property
-    def _settings(self) -> ConvSettings:
-        return ConvSettings.of(vars(self))
+    def __post_init__(self) -> None:
+        make_options_hashable(self)
+        forward.check(self)
+        super().__post_init__()
 
     @nn.compact
     def __call__(
@@ -121,7 +101,9 @@ class DeformConv(ConvOptions, _Filter, kw_only=True):
             >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
             (1, 5, 4)
         """
-        return self._convolve(x, self.predict(x, context), base_offsets)
+        prediction, x = self.predict(x, context), _checked_input(self, x)
+        kernel, bias = _kernel_and_bias(self, x.shape[-1])
+        return forward.convolve(self, x, kernel, bias, prediction, base_offsets, sower(self))
 
     @nn.compact
     def predict(self, x: ArrayLike, context: ArrayLike | None = None) -> Prediction:
@@ -143,9 +125,11 @@ class DeformConv(ConvOptions, _Filter, kw_only=True):
             >>> offsets.shape, mask.shape
             ((1, 5, 1, 3, 1), (1, 5, 1, 3))
         """
-        settings, x = self._settings, self._input(x)
-        context = None if context is None else settings.feature_map("context", context)
-        return settings.predict(self._layers(), x, context)
+        x, default = _checked_input(self, x), None
+        context = None if context is None else window.feature_map(self, "context", context)
+        if self.predictor is None:
+            default = build("predictor", forward.default_predictor(self))
+        return forward.predict(self, default, x, context)
 
     @classmethod
     def from_conv(
@@ -178,7 +162,10 @@ class DeformConv(ConvOptions, _Filter, kw_only=True):
             >>> bool(jnp.allclose(layer.apply({"params": params}, x), y, atol=1e-3))
             True
         """
-        return cls._upgraded(conv, params, conv_arguments(conv, nn.Conv, options), context_features)
+        arguments = conv_arguments(conv, nn.Conv, options)
+        layer = cls(conv.features, **arguments)
+        in_features = _plain_features(layer, params)
+        return layer, upgraded(layer, params, context_features or in_features)
 
     @classmethod
     def from_torch(
@@ -224,7 +211,7 @@ class DeformConv(ConvOptions, _Filter, kw_only=True):
         loaded = checkpoint.load(Checkpoint(state, prefix, ignore), style, options)
         del loaded.arguments["in_features"], loaded.arguments["context_features"]
         loaded.arguments["features"] = loaded.arguments.pop("out_features")
-        return cls._from_loaded(loaded)
+        return from_loaded(cls, loaded)
 
     @nn.nowrap
     def to_torch(
@@ -256,40 +243,17 @@ class DeformConv(ConvOptions, _Filter, kw_only=True):
             >>> sorted(layer.to_torch(params, style="mmcv"))
             ['bias', 'conv_offset.bias', 'conv_offset.weight', 'weight']
         """
-        return checkpoint.save(self._settings, nn.unbox(params), prefix, style, allow_ambiguous)
+        is_default = self.predictor is None
+        return checkpoint.save(self, nn.unbox(params), prefix, style, allow_ambiguous, is_default)
 
 
-class DeformConvTranspose(TransposeOptions, _Filter, kw_only=True):
-    """The Linen twin of `jax_dcn.nnx.DeformConvTranspose`, with the same keywords and parameters.
+class DeformConvTranspose(nn.Module, TransposeOptions, _Positional, kw_only=True):
+    """`jax_dcn.nnx.DeformConvTranspose` for Linen, with the same options and parameter tree.
 
-    The input gives its own size, and metadata comes from the initialisers.
+    It takes metadata from the initialisers, as Linen does.
 
     Args:
-        features: The channels of the output.
-        kernel_size: A tuple, with an entry for each of 1, 2 or 3 spatial axes.
-        strides: An int, or one per axis.
-        padding: As in Linen's `ConvTranspose`.
-        transpose_kernel: As in Linen's `ConvTranspose`, whose layout the kernel has.
-        offset_groups: G, the number of groups of output channels that have their own offsets.
-        predictor: Maps `x` to `(*batch, *space, channels)`: G*K*D offsets, in the result's pixels,
-            then G*K mask logits unless `modulation` is `None`. The default is a zero-initialised
-            convolution of `kernel_size` that keeps the size of `x`.
-        kernel_dilation: An int, or one per axis.
-        feature_group_count: As in Flax's convolutions.
-        use_bias: Whether to add a bias.
-        modulation: Turns logits into the mask: `"2sigmoid"`, `"sigmoid"`, `"softmax"` (over the
-            taps), `"identity"`, or `None` for no mask (DCNv1).
-        max_offset: Bounds the predicted offsets by `max_offset * tanh`.
-        border: What lies outside the image, as in `jax_dcn.deform_conv`.
-        kernel_init: Initialises the kernel.
-        bias_init: Initialises the bias.
-        dtype: The dtype of the computation and the result. By default, it follows the inputs and
-            the parameters. Positions and their weights are always computed in float32 or better.
-        param_dtype: The dtype of the parameters.
-        precision: The precision of the matrix products.
-        implementation: As in `jax_dcn.deform_conv`.
-        workspace_bytes: As in `jax_dcn.deform_conv`.
-        reproducible: As in `jax_dcn.deform_conv`.
+        features: The channels of the output, in place of `in_features` and `out_features`.
 
     Examples:
         >>> import jax
@@ -300,9 +264,10 @@ class DeformConvTranspose(TransposeOptions, _Filter, kw_only=True):
         (3, 2, 4)
     """
 
-    @property
-    def _settings(self) -> TransposeSettings:
-        return TransposeSettings.of(vars(self))
+    def __post_init__(self) -> None:
+        make_options_hashable(self)
+        transposed.check(self)
+        super().__post_init__()
 
     @nn.compact
     def __call__(self, x: ArrayLike, *, output_shape: Sequence[int] | None = None) -> jax.Array:
@@ -324,7 +289,9 @@ class DeformConvTranspose(TransposeOptions, _Filter, kw_only=True):
             >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
             (1, 10, 4)
         """
-        return self._convolve(x, self.predict(x), output_shape)
+        prediction, x = self.predict(x), _checked_input(self, x)
+        kernel, bias = _kernel_and_bias(self, x.shape[-1])
+        return transposed.convolve(self, x, kernel, bias, prediction, output_shape, sower(self))
 
     @nn.compact
     def predict(self, x: ArrayLike) -> Prediction:
@@ -344,7 +311,10 @@ class DeformConvTranspose(TransposeOptions, _Filter, kw_only=True):
             >>> layer.apply(layer.init(jax.random.key(0), x), x, method="predict")[0].shape
             (1, 5, 1, 3, 1)
         """
-        return self._settings.predicting.predict(self._layers(), self._input(x), None)
+        x, default = _checked_input(self, x), None
+        if self.predictor is None:
+            default = build("predictor", transposed.default_predictor(self))
+        return transposed.predict(self, default, x)
 
     @classmethod
     def from_conv(
@@ -371,4 +341,6 @@ class DeformConvTranspose(TransposeOptions, _Filter, kw_only=True):
             >>> bool(jnp.allclose(layer.apply({"params": params}, x), y, atol=1e-3))
             True
         """
-        return cls._upgraded(conv, params, transpose_arguments(conv, nn.ConvTranspose, options))
+        arguments = transpose_arguments(conv, nn.ConvTranspose, options)
+        layer = cls(conv.features, **arguments)
+        return layer, upgraded(layer, params, _plain_features(layer, params))

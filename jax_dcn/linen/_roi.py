@@ -9,32 +9,15 @@ from jax.typing import ArrayLike
 
 from jax_dcn._checks.arguments import PerAxis
 from jax_dcn._layers.common import Params, Prediction
-from jax_dcn._layers.roi import checkpoint
-from jax_dcn._layers.roi.forward import PoolSettings
-from jax_dcn._layers.roi.options import PoolOptions
+from jax_dcn._layers.options import PoolOptions
+from jax_dcn._layers.roi import checkpoint, forward
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
-from jax_dcn.linen._layer import Layer
+from jax_dcn.linen._layer import from_loaded, make_options_hashable, sower
+from jax_dcn.linen._sublayers import build_all
 
 
-class DeformRoIPool(Layer, PoolOptions, kw_only=True):
-    """The Linen twin of `jax_dcn.nnx.DeformRoIPool`, with the same keywords and parameter tree.
-
-    Args:
-        features: The channels of `x`, and of the result.
-        output_size: A tuple, with the number of bins on each of 1, 2 or 3 spatial axes.
-        spatial_scale: As in `jax_dcn.roi_align`.
-        sampling_ratio: As in `jax_dcn.roi_align`.
-        aligned: As in `jax_dcn.roi_align`.
-        hidden_features: The width of the predictors' hidden layers.
-        offset_scale: Turns a prediction into a fraction of the box's size, as MMCV's `gamma` does.
-        modulated: Multiplies each bin by a predicted sigmoid (DCNv2), which starts at 0.5.
-        dtype: The dtype of the computation and the result. By default, it follows the inputs and
-            the parameters. Positions and their weights are always computed in float32 or better.
-        param_dtype: The dtype of the parameters.
-        precision: The precision of the matrix products.
-        implementation: As in `jax_dcn.deform_conv`.
-        workspace_bytes: As in `jax_dcn.deform_conv`.
-        reproducible: As in `jax_dcn.deform_conv`.
+class DeformRoIPool(nn.Module, PoolOptions, kw_only=True):
+    """`jax_dcn.nnx.DeformRoIPool` for Linen, with the same arguments and parameter tree.
 
     Examples:
         >>> import jax
@@ -46,9 +29,10 @@ class DeformRoIPool(Layer, PoolOptions, kw_only=True):
         ['offset_head', 'offset_hidden_0', 'offset_hidden_1']
     """
 
-    @property
-    def _settings(self) -> PoolSettings:
-        return PoolSettings.of(vars(self))
+    def __post_init__(self) -> None:
+        make_options_hashable(self)
+        forward.check(self)
+        super().__post_init__()
 
     @nn.compact
     def __call__(self, x: ArrayLike, boxes: ArrayLike) -> jax.Array:
@@ -70,7 +54,7 @@ class DeformRoIPool(Layer, PoolOptions, kw_only=True):
             >>> layer.apply(layer.init(jax.random.key(0), *inputs), *inputs).shape
             (1, 2, 2, 3)
         """
-        return self._settings.pool(self._layers(), x, boxes, self._sower())
+        return forward.apply(self, build_all(forward.sublayers(self)), x, boxes, sower(self))
 
     @nn.compact
     def predict(self, x: ArrayLike, boxes: ArrayLike) -> Prediction:
@@ -94,7 +78,7 @@ class DeformRoIPool(Layer, PoolOptions, kw_only=True):
             >>> layer.apply(variables, *inputs, method="predict")[0].shape
             (1, 2, 2, 2)
         """
-        return self._settings.predict(self._layers(), x, boxes)
+        return forward.predict(self, build_all(forward.sublayers(self)), x, boxes)
 
     @classmethod
     def from_torch(
@@ -136,7 +120,7 @@ class DeformRoIPool(Layer, PoolOptions, kw_only=True):
         """
         options |= {"output_size": output_size, "spatial_scale": spatial_scale}
         options["sampling_ratio"] = sampling_ratio
-        return cls._from_loaded(checkpoint.load(Checkpoint(state, prefix, ignore), options))
+        return from_loaded(cls, checkpoint.load(Checkpoint(state, prefix, ignore), options))
 
     @nn.nowrap
     def to_torch(self, params: Mapping[str, Any], prefix: str = "") -> Written:
@@ -159,4 +143,4 @@ class DeformRoIPool(Layer, PoolOptions, kw_only=True):
             >>> layer.to_torch(params, "pool")["pool.offset_fc.4.weight"].shape
             (8, 5)
         """
-        return checkpoint.save(self._settings, nn.unbox(params), prefix)
+        return checkpoint.save(self, nn.unbox(params), prefix)

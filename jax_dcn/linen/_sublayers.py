@@ -52,17 +52,17 @@ def _head(name: str, features: int, **arguments: Any) -> Callable[[jax.Array], H
     return predict
 
 
-def build(sublayers: Sublayers) -> Layers:
-    """Builds the sublayers. It must be called from a compact method."""
+def build(name: str, sublayer: Sublayer) -> Any:
+    """Builds a sublayer. It must be called from a compact method."""
+    kind, _, features, arguments = sublayer
+    if kind == "head":
+        return _head(name, features, **arguments)
+    if kind == "stack":
+        return _Stack(functools.partial(build_all, arguments), name=name)
+    if kind in ("layer_norm", "batch_norm"):
+        return (nn.LayerNorm if kind == "layer_norm" else nn.BatchNorm)(**arguments, name=name)
+    return (nn.Conv if kind == "conv" else nn.Dense)(features, **arguments, name=name)
 
-    def one(name: str, sublayer: Sublayer) -> Any:
-        kind, _, features, arguments = sublayer
-        if kind == "head":
-            return _head(name, features, **arguments)
-        if kind == "stack":
-            return _Stack(functools.partial(build, arguments), name=name)
-        if kind in ("layer_norm", "batch_norm"):
-            return (nn.LayerNorm if kind == "layer_norm" else nn.BatchNorm)(**arguments, name=name)
-        return (nn.Conv if kind == "conv" else nn.Dense)(features, **arguments, name=name)
 
-    return {name: one(name, sublayer) for name, sublayer in sublayers.items()}
+def build_all(sublayers: Sublayers) -> Layers:
+    return {name: build(name, sublayer) for name, sublayer in sublayers.items()}

@@ -5,31 +5,39 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
+from flax import nnx
 from jax.typing import ArrayLike
 
-from jax_dcn._layers.attention import checkpoint
-from jax_dcn._layers.attention.forward import AttentionSettings
-from jax_dcn._layers.attention.options import AttentionOptions
+from jax_dcn._layers.attention import checkpoint, forward
+from jax_dcn._layers.options import AttentionOptions
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
 from jax_dcn._ops.attention import Shapes
-from jax_dcn.nnx._layer import Layer
+from jax_dcn.nnx._layer import (
+    forget_initialisers,
+    from_loaded,
+    make_options_hashable,
+    plain_params,
+    sower,
+)
+from jax_dcn.nnx._sublayers import as_functions, build_all
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class DeformAttention(Layer, AttentionOptions):
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class DeformAttention(nnx.Module, AttentionOptions):
     """Multi-scale deformable attention: each query predicts where to read, and with what weights.
 
     Args:
         features: The channels of the queries, the values and the output.
         num_heads: G, which divides the channels of the projected values.
-        points_per_level: How many points a head has on each level.
+        points_per_level: How many points a head has on each level. They add up to K.
         reference_order: `"yx"` for references in axis order, or `"xy"` for the reverse, which is
             how detectors give them: (x, y) or (x, y, w, h).
         offset_scale: Multiplies the offsets from a reference that has a size.
         method: `"default"` interpolates. `"discrete"`, of RT-DETRv2, reads the one pixel
             `trunc(u * size + 0.5)`, clamped, so its points have no gradient.
         use_projections: Whether the values and the output are projected. D-FINE's are not.
-        value_features: The channels of the projected values, if they differ from `features`.
+        value_features: The channels of the projected values, if they differ from `features`. It is
+            `features` times MMCV's `value_proj_ratio`.
         spatial_dims: D, the number of a level's axes.
         checkpoint_style: The default `style` of `to_torch`, which `from_torch` sets.
         border: What lies outside a level, as in `jax_dcn.deform_conv`.
@@ -52,9 +60,13 @@ class DeformAttention(Layer, AttentionOptions):
         (16, 32)
     """
 
-    @property
-    def _settings(self) -> AttentionSettings:
-        return AttentionSettings.of(vars(self))
+    rngs: dataclasses.InitVar[nnx.Rngs]
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        make_options_hashable(self)
+        forward.check(self)
+        build_all(self, forward.sublayers(self), rngs)
+        forget_initialisers(self)
 
     def __call__(
         self,
@@ -85,8 +97,8 @@ class DeformAttention(Layer, AttentionOptions):
             >>> layer(jnp.ones((5, 4)), jnp.ones((6, 4)), ((2, 3),), jnp.full((5, 1, 2), 0.5)).shape
             (5, 4)
         """
-        layers, sow = self._layers(), self._sower()
-        return self._settings.apply(layers, query, value, shapes, reference, valid, sow)
+        layers = as_functions(self, forward.sublayers(self))
+        return forward.apply(self, layers, query, value, shapes, reference, valid, sower(self))
 
     def predict(
         self, query: ArrayLike, shapes: Shapes, reference: ArrayLike
@@ -113,7 +125,8 @@ class DeformAttention(Layer, AttentionOptions):
             >>> points.shape, weights.shape
             ((5, 2, 3, 2), (5, 2, 3))
         """
-        return self._settings.predict(self._layers(), query, shapes, reference)
+        layers = as_functions(self, forward.sublayers(self))
+        return forward.predict(self, layers, query, shapes, reference)
 
     @classmethod
     def from_torch(
@@ -158,7 +171,7 @@ class DeformAttention(Layer, AttentionOptions):
         """
         options |= {"num_heads": num_heads, "points_per_level": points_per_level}
         options["reference_order"] = reference_order
-        return cls._from_loaded(checkpoint.load(Checkpoint(state, prefix, ignore), options))
+        return from_loaded(cls, checkpoint.load(Checkpoint(state, prefix, ignore), options))
 
     def to_torch(self, prefix: str = "", *, style: str | None = None) -> Written:
         """The reverse of `from_torch`. It raises if the original would compute something else.
@@ -179,4 +192,4 @@ class DeformAttention(Layer, AttentionOptions):
             >>> layer.to_torch(style="rt_detr_v2")["n_points_scale"].tolist()
             [0.5, 0.5]
         """
-        return checkpoint.save(self._settings, self._plain_values(), prefix, style)
+        return checkpoint.save(self, plain_params(self, forward.sublayers(self)), prefix, style)

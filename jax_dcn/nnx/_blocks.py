@@ -8,17 +8,33 @@ import jax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jax_dcn._layers.blocks import checkpoint
-from jax_dcn._layers.blocks.forward import V3Settings, V4Settings
-from jax_dcn._layers.blocks.options import V3Options, V4Options
+from jax_dcn._layers.blocks import checkpoint, forward
+from jax_dcn._layers.options import V3Options, V4Options
 from jax_dcn._layers.state import Checkpoint, Ignore, Loaded, State, Written
-from jax_dcn.nnx._layer import Layer
+from jax_dcn.nnx._layer import (
+    forget_initialisers,
+    from_loaded,
+    make_options_hashable,
+    plain_params,
+    sower,
+)
+from jax_dcn.nnx._sublayers import as_functions, build_all
 
 
-class _Block(Layer):
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class _Block(nnx.Module):
+    """What the two blocks share."""
+
     _load: ClassVar[Callable[..., Loaded]]
+    rngs: dataclasses.InitVar[nnx.Rngs]
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
+    def __post_init__(self: Any, rngs: nnx.Rngs) -> None:
+        make_options_hashable(self)
+        forward.check(self)
+        build_all(self, forward.sublayers(self), rngs)
+        forget_initialisers(self)
+
+    def __call__(self: Any, x: ArrayLike) -> jax.Array:
         """Projects `x`, sums samples of it, and projects again.
 
         Args:
@@ -34,9 +50,7 @@ class _Block(Layer):
             >>> DCNv4(4, (3,), rngs=nnx.Rngs(0))(jnp.ones((1, 5, 4))).shape
             (1, 5, 4)
         """
-        settings = self._settings
-        x = settings.feature_map("x", x, settings.features)
-        return settings.apply(self._layers(), x, self._sower())
+        return forward.apply(self, as_functions(self, forward.sublayers(self)), x, sower(self))
 
     @classmethod
     def from_torch(
@@ -73,7 +87,7 @@ class _Block(Layer):
             (32, 2)
         """
         options |= {"offset_scale": offset_scale, "kernel_size": kernel_size}
-        return cls._from_loaded(cls._load(Checkpoint(state, prefix, ignore), options))
+        return from_loaded(cls, cls._load(Checkpoint(state, prefix, ignore), options))
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -86,15 +100,18 @@ class DCNv3(_Block, V3Options):
         strides: An int, or one per axis. Each output is predicted at its window's centre.
         padding: As in `jax_dcn.deform_conv`.
         kernel_dilation: An int, or one per axis.
-        offset_groups: The number of channel groups that have their own offsets and weights.
+        offset_groups: The number of channel groups that have their own offsets and weights, which
+            the original calls `group`. It divides `features`.
         offset_scale: Multiplies the offsets, and stretches the grid of taps about its centre.
-        remove_center: Drops the middle tap.
-        center_feature_scale: Adds a gate per group that blends in the projected input.
-        border: What lies outside the image, as in `jax_dcn.deform_conv`.
+        remove_center: Drops the middle tap, which then reads no pixel. It needs odd sizes.
+        center_feature_scale: Adds a sigmoid gate per group, which reads the depthwise features
+            and blends in the projected input.
+        border: What lies outside the image, as in `jax_dcn.deform_conv`. The default is that of
+            the original's CUDA kernels. The depthwise convolution pads by it too.
         dw_kernel_size: The size of the depthwise convolution before the predictors. The default is
             `kernel_size`.
-        activation: Follows the depthwise convolution and its norm.
-        norm: `"layer"` or `"batch"`.
+        activation: Follows the depthwise convolution and its norm. The default is the exact GELU.
+        norm: `"layer"` or `"batch"`, with the original's epsilon and momentum.
         use_running_average: As in Flax's batch norm. `train()` and `eval()` switch it.
         kernel_init: Initialises the projections' kernels.
         bias_init: Initialises the projections' biases.
@@ -116,10 +133,6 @@ class DCNv3(_Block, V3Options):
 
     _load = staticmethod(checkpoint.load_v3)
 
-    @property
-    def _settings(self) -> V3Settings:
-        return V3Settings.of(vars(self))
-
     def to_torch(self, prefix: str = "") -> Written:
         """The reverse of `from_torch`. It raises if the original would compute something else.
 
@@ -135,8 +148,9 @@ class DCNv3(_Block, V3Options):
             >>> DCNv3(4, (3,), rngs=nnx.Rngs(0)).to_torch("dcn")["dcn.offset.weight"].shape
             (12, 4)
         """
-        trees = self._plain_values(), self._plain_values(nnx.BatchStat)
-        return checkpoint.save_v3(self._settings, *trees, prefix)
+        params = plain_params(self, forward.sublayers(self))
+        batch_stats = nnx.to_pure_dict(nnx.state(self, nnx.BatchStat))
+        return checkpoint.save_v3(self, params, batch_stats, prefix)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -149,11 +163,14 @@ class DCNv4(_Block, V4Options):
         strides: An int, or one per axis. Each output is predicted at its window's centre.
         padding: As in `jax_dcn.deform_conv`.
         kernel_dilation: An int, or one per axis.
-        offset_groups: The number of channel groups that have their own offsets and weights.
+        offset_groups: The number of channel groups that have their own offsets and weights, which
+            the original calls `group`. It divides `features`.
         offset_scale: Multiplies the offsets, and stretches the grid of taps about its centre.
-        remove_center: Drops the middle tap.
-        center_feature_scale: Adds a gate per group that blends in the projected input.
-        border: What lies outside the image, as in `jax_dcn.deform_conv`.
+        remove_center: Drops the middle tap, which then reads no pixel. It needs odd sizes.
+        center_feature_scale: Adds a sigmoid gate per group, which reads the weighted sum
+            and blends in the projected input.
+        border: What lies outside the image, as in `jax_dcn.deform_conv`. The default is that of
+            the original's CUDA kernels. The depthwise convolution pads by it too.
         dw_kernel_size: The size of a depthwise convolution before the predictor, if there is one.
         output_bias: Whether the output projection has a bias.
         without_pointwise: Drops both projections.
@@ -177,10 +194,6 @@ class DCNv4(_Block, V4Options):
 
     _load = staticmethod(checkpoint.load_v4)
 
-    @property
-    def _settings(self) -> V4Settings:
-        return V4Settings.of(vars(self))
-
     def to_torch(
         self, prefix: str = "", *, padded: bool = True, allow_ambiguous: bool = False
     ) -> Written:
@@ -201,6 +214,5 @@ class DCNv4(_Block, V4Options):
             >>> DCNv4(16, offset_groups=1, rngs=nnx.Rngs(0)).to_torch()["offset_mask.bias"].shape
             (32,)
         """
-        return checkpoint.save_v4(
-            self._settings, self._plain_values(), prefix, padded, allow_ambiguous
-        )
+        params = plain_params(self, forward.sublayers(self))
+        return checkpoint.save_v4(self, params, prefix, padded, allow_ambiguous)

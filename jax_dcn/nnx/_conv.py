@@ -9,83 +9,57 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jax_dcn._checks.arguments import Padding, PerAxis, integer
+from jax_dcn._layers import window
 from jax_dcn._layers.common import Arguments, Prediction
-from jax_dcn._layers.conv import checkpoint
-from jax_dcn._layers.conv.forward import ConvSettings
-from jax_dcn._layers.conv.options import ConvOptions, FilterOptions
+from jax_dcn._layers.conv import checkpoint, forward
+from jax_dcn._layers.conv.kernel import kernel_shape
 from jax_dcn._layers.conv.upgrade import conv_arguments, upgraded
+from jax_dcn._layers.options import ConvOptions, TransposeOptions
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
-from jax_dcn._layers.sublayers import Sublayers
-from jax_dcn._layers.transposed.forward import TransposeSettings
-from jax_dcn._layers.transposed.options import TransposeOptions
+from jax_dcn._layers.transposed import forward as transposed
 from jax_dcn._layers.transposed.upgrade import transpose_arguments
-from jax_dcn.nnx._layer import Layer, assign
+from jax_dcn.nnx._layer import (
+    assign,
+    forget_initialisers,
+    from_loaded,
+    make_options_hashable,
+    plain_params,
+    sower,
+)
+from jax_dcn.nnx._sublayers import build
+
+_Metadata = Mapping[str, Any] | None
+
+
+def _kernel_and_bias(
+    layer: "DeformConv | DeformConvTranspose",
+    kernel_metadata: _Metadata,
+    bias_metadata: _Metadata,
+    rngs: nnx.Rngs,
+) -> tuple[nnx.Param[jax.Array], nnx.Param[jax.Array] | None]:
+    shape = kernel_shape(layer, layer.in_features, layer.out_features)
+    values = layer.kernel_init(rngs.params(), shape, layer.param_dtype)
+    kernel = nnx.Param(values, **(kernel_metadata or {}))
+    if not layer.use_bias:
+        return kernel, nnx.data(None)
+    values = layer.bias_init(rngs.params(), (layer.out_features,), layer.param_dtype)
+    return kernel, nnx.Param(values, **(bias_metadata or {}))
+
+
+def _from_conv(kind: Any, conv: Any, arguments: Arguments, rngs: nnx.Rngs) -> Any:
+    arguments = arguments | {"kernel_init": jax.nn.initializers.zeros}
+    plain = {"kernel": conv.kernel} | ({} if conv.bias is None else {"bias": conv.bias})
+    layer = kind(conv.in_features, conv.out_features, **arguments, rngs=rngs)
+    for name, param in plain.items():
+        if f"{name}_metadata" not in arguments:
+            setattr(layer, name, nnx.clone(param))
+    params = {name: param[...] for name, param in plain.items()}
+    assign(layer, upgraded(layer, params, layer.predictor.in_features))
+    return layer
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class _Sizes:
-    """As the last base of a dataclass, this puts the sizes before the inherited `kernel_size`."""
-
-    in_features: int
-    out_features: int
-
-
-@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class _Filter(Layer, FilterOptions, _Sizes):
-    """A layer that has a kernel, a bias and a predictor."""
-
-    kernel_metadata: Mapping[str, Any] | None = None
-    bias_metadata: Mapping[str, Any] | None = None
-
-    @property
-    def _options(self) -> Arguments:
-        """The constructor's arguments.
-
-        The attribute `predictor` holds the default predictor once that is built, but the argument
-        was then None.
-        """
-        return vars(self) | ({"predictor": None} if self._has_default_predictor else {})
-
-    @property
-    def _predictor_inputs(self) -> int:
-        return self.in_features
-
-    def _sublayers(self) -> Sublayers:
-        return self._settings.sublayers(self._predictor_inputs)
-
-    def _build(self, rngs: nnx.Rngs) -> None:
-        self._has_default_predictor = self.predictor is None
-        shape = self._settings.kernel_shape(self.in_features, self.out_features)
-        kernel = self.kernel_init(rngs.params(), shape, self.param_dtype)
-        self.kernel = nnx.Param(kernel, **(self.kernel_metadata or {}))
-        self.bias: nnx.Param[jax.Array] | None = nnx.data(None)
-        if self.use_bias:
-            bias = self.bias_init(rngs.params(), (self.out_features,), self.param_dtype)
-            self.bias = nnx.Param(bias, **(self.bias_metadata or {}))
-        # The parameters hold their metadata now, and `jit` could not hash a mapping here.
-        self.kernel_metadata = self.bias_metadata = None
-        super()._build(rngs)
-
-    def _convolve(self, x: ArrayLike, prediction: Prediction, extra: Any) -> jax.Array:
-        settings, bias = self._settings, None if self.bias is None else self.bias[...]
-        x = settings.feature_map("x", x)
-        return settings.convolve(x, self.kernel[...], bias, prediction, extra, self._sower())
-
-    @classmethod
-    def _upgraded(cls, conv: Any, arguments: Arguments, rngs: nnx.Rngs) -> Self:
-        arguments = arguments | {"kernel_init": jax.nn.initializers.zeros}
-        plain = {"kernel": conv.kernel} | ({} if conv.bias is None else {"bias": conv.bias})
-        layer = cls(conv.in_features, conv.out_features, **arguments, rngs=rngs)
-        for name, param in plain.items():
-            if f"{name}_metadata" not in arguments:
-                setattr(layer, name, nnx.clone(param))
-        params = {name: param[...] for name, param in plain.items()}
-        assign(layer, upgraded(layer._settings.predicting, params, layer._predictor_inputs))
-        return layer
-
-
-@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class DeformConv(ConvOptions, _Filter):
+class DeformConv(nnx.Module, ConvOptions):
     """A deformable convolution that predicts its own offsets and mask, in 1D, 2D or 3D.
 
     In the shapes, D counts the spatial axes, K the kernel's taps, and G the offset groups.
@@ -93,25 +67,29 @@ class DeformConv(ConvOptions, _Filter):
     Args:
         in_features: The channels of the input.
         out_features: The channels of the output.
-        kernel_size: A tuple, with an entry for each of 1, 2 or 3 spatial axes.
+        kernel_size: A tuple, with an entry for each of 1, 2 or 3 spatial axes. An int is refused:
+            Flax reads it as 1D, and PyTorch as a square.
         strides: An int, or one per axis.
         padding: As in `jax_dcn.deform_conv`.
-        offset_groups: G, the number of channel groups that have their own offsets.
+        offset_groups: G, the number of channel groups that have their own offsets. It divides
+            `in_features`, and is independent of `feature_group_count`.
         offset_clip: Clips the offsets hard, at this fraction of the longest side of `x`.
-        hidden_features: The widths of convolutions to put before the default predictor's last,
-            each followed by a leaky ReLU of slope 0.1.
-        context_features: The channels of `context`, if they differ from `in_features`.
-        predictor: Maps `context`, or else `x`, to `(*batch, *out, channels)`: G*K*D offsets, then
-            G*K mask logits unless `modulation` is `None`. The default is a zero-initialised
-            convolution with the layer's geometry.
+        hidden_features: The widths of convolutions to put before the default predictor's last.
+            Each has `kernel_size`, stride 1 and `"SAME"` padding, and a leaky ReLU of slope 0.1.
+        context_features: The channels of `context`, if they differ from `in_features`. A layer
+            that is given them must be called with a `context`.
+        predictor: Maps `context`, or else `x`, to `(*batch, *out, channels)`: G*K*D offsets in
+            (G, K, D) order, then G*K mask logits unless `modulation` is `None`. The default is a
+            zero-initialised convolution with the layer's geometry.
         kernel_dilation: An int, or one per axis.
         feature_group_count: As in Flax's convolutions.
         use_bias: Whether to add a bias.
         modulation: Turns logits into the mask: `"2sigmoid"`, `"sigmoid"`, `"softmax"` (over the
             taps), `"identity"`, or `None` for no mask (DCNv1).
         max_offset: Bounds the predicted offsets by `max_offset * tanh`.
-        border: What lies outside the image, as in `jax_dcn.deform_conv`.
-        kernel_init: Initialises the kernel.
+        border: What lies outside the image, as in `jax_dcn.deform_conv`. The default predictor
+            pads by it too.
+        kernel_init: Initialises the kernel. It may come from `with_partitioning`.
         bias_init: Initialises the bias.
         kernel_metadata: Metadata, such as a sharding, for the kernel's `nnx.Param`.
         bias_metadata: Metadata, such as a sharding, for the bias's `nnx.Param`.
@@ -132,11 +110,27 @@ class DeformConv(ConvOptions, _Filter):
         ((3, 3, 8, 4), (3, 3, 8, 54))
     """
 
+    in_features: int
+    out_features: int
+    kernel_size: Sequence[int]
+    strides: PerAxis | None = 1
+    _: dataclasses.KW_ONLY
     context_features: int | None = None
+    kernel_metadata: dataclasses.InitVar[_Metadata] = None
+    bias_metadata: dataclasses.InitVar[_Metadata] = None
+    rngs: dataclasses.InitVar[nnx.Rngs]
 
-    @property
-    def _settings(self) -> ConvSettings:
-        return ConvSettings.of(self._options)
+    def __post_init__(
+        self, kernel_metadata: _Metadata, bias_metadata: _Metadata, rngs: nnx.Rngs
+    ) -> None:
+        make_options_hashable(self)
+        forward.check(self)
+        self.kernel, self.bias = _kernel_and_bias(self, kernel_metadata, bias_metadata, rngs)
+        self._has_default_predictor = self.predictor is None
+        if self._has_default_predictor:
+            default = forward.default_predictor(self, self._predictor_inputs)
+            self.predictor = nnx.data(build(default, rngs))
+        forget_initialisers(self)
 
     @property
     def _predictor_inputs(self) -> int:
@@ -164,7 +158,9 @@ class DeformConv(ConvOptions, _Filter):
             >>> DeformConv(2, 4, (3,), rngs=nnx.Rngs(0))(jnp.ones((1, 5, 2))).shape
             (1, 5, 4)
         """
-        return self._convolve(x, self.predict(x, context), base_offsets)
+        prediction = self.predict(x, context)
+        kernel, bias = self.kernel[...], None if self.bias is None else self.bias[...]
+        return forward.convolve(self, x, kernel, bias, prediction, base_offsets, sower(self))
 
     def predict(self, x: ArrayLike, context: ArrayLike | None = None) -> Prediction:
         """The offsets and the mask that a call would use, without any `base_offsets`.
@@ -185,14 +181,15 @@ class DeformConv(ConvOptions, _Filter):
             >>> offsets.shape, mask.shape
             ((1, 5, 1, 3, 1), (1, 5, 1, 3))
         """
-        settings, channels = self._settings, self.context_features
-        x = settings.feature_map("x", x, self.in_features)
+        x = window.feature_map(self, "x", x, self.in_features)
+        channels = self.context_features
         if context is not None:
             channels = self._predictor_inputs if self._has_default_predictor else channels
-            context = settings.feature_map("context", context, channels)
+            context = window.feature_map(self, "context", context, channels)
         elif channels is not None:
             raise ValueError(f"This layer has context_features={channels}: pass layer(x, context).")
-        return settings.predict(self._layers(), x, context)
+        default = self.predictor if self._has_default_predictor else None
+        return forward.predict(self, default, x, context)
 
     @classmethod
     def from_conv(cls, conv: nnx.Conv, *, rngs: nnx.Rngs, **options: Any) -> Self:
@@ -215,7 +212,7 @@ class DeformConv(ConvOptions, _Filter):
             >>> bool(jnp.allclose(layer(x), conv(x), atol=1e-3))
             True
         """
-        return cls._upgraded(conv, conv_arguments(conv, nnx.Conv, options), rngs)
+        return _from_conv(cls, conv, conv_arguments(conv, nnx.Conv, options), rngs)
 
     @classmethod
     def from_torch(
@@ -258,7 +255,7 @@ class DeformConv(ConvOptions, _Filter):
         options |= {"strides": strides, "padding": padding, "kernel_dilation": kernel_dilation}
         # The kernel is about to be overwritten, so it needs no random numbers.
         options.setdefault("kernel_init", jax.nn.initializers.zeros)
-        return cls._from_loaded(checkpoint.load(Checkpoint(state, prefix, ignore), style, options))
+        return from_loaded(cls, checkpoint.load(Checkpoint(state, prefix, ignore), style, options))
 
     def to_torch(self, prefix: str = "", *, style: str, allow_ambiguous: bool = False) -> Written:
         """The reverse of `from_torch`. It raises if the original would compute something else.
@@ -278,11 +275,13 @@ class DeformConv(ConvOptions, _Filter):
             >>> sorted(DeformConv(2, 4, (3,), rngs=nnx.Rngs(0)).to_torch(style="mmcv"))
             ['bias', 'conv_offset.bias', 'conv_offset.weight', 'weight']
         """
-        return checkpoint.save(self._settings, self._plain_values(), prefix, style, allow_ambiguous)
+        is_default, default = self._has_default_predictor, forward.default_predictor(self)
+        params = plain_params(self, {"predictor": default} if is_default else {})
+        return checkpoint.save(self, params, prefix, style, allow_ambiguous, is_default)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class DeformConvTranspose(TransposeOptions, _Filter):
+class DeformConvTranspose(nnx.Module, TransposeOptions):
     """A transposed deformable convolution that predicts its own offsets and mask, in 1D to 3D.
 
     In the shapes, D counts the spatial axes, K the kernel's taps, and G the offset groups.
@@ -304,8 +303,9 @@ class DeformConvTranspose(TransposeOptions, _Filter):
         modulation: Turns logits into the mask: `"2sigmoid"`, `"sigmoid"`, `"softmax"` (over the
             taps), `"identity"`, or `None` for no mask (DCNv1).
         max_offset: Bounds the predicted offsets by `max_offset * tanh`.
-        border: What lies outside the image, as in `jax_dcn.deform_conv`.
-        kernel_init: Initialises the kernel.
+        border: What lies outside the image, as in `jax_dcn.deform_conv`. The default predictor
+            pads by it too.
+        kernel_init: Initialises the kernel. It may come from `with_partitioning`.
         bias_init: Initialises the bias.
         kernel_metadata: Metadata, such as a sharding, for the kernel's `nnx.Param`.
         bias_metadata: Metadata, such as a sharding, for the bias's `nnx.Param`.
@@ -325,9 +325,26 @@ class DeformConvTranspose(TransposeOptions, _Filter):
         (2, 2, 8, 4)
     """
 
-    @property
-    def _settings(self) -> TransposeSettings:
-        return TransposeSettings.of(self._options)
+    in_features: int
+    out_features: int
+    kernel_size: Sequence[int]
+    strides: PerAxis | None = 1
+    _: dataclasses.KW_ONLY
+    kernel_metadata: dataclasses.InitVar[_Metadata] = None
+    bias_metadata: dataclasses.InitVar[_Metadata] = None
+    rngs: dataclasses.InitVar[nnx.Rngs]
+
+    def __post_init__(
+        self, kernel_metadata: _Metadata, bias_metadata: _Metadata, rngs: nnx.Rngs
+    ) -> None:
+        make_options_hashable(self)
+        transposed.check(self)
+        self.kernel, self.bias = _kernel_and_bias(self, kernel_metadata, bias_metadata, rngs)
+        self._has_default_predictor = self.predictor is None
+        if self._has_default_predictor:
+            default = transposed.default_predictor(self, self.in_features)
+            self.predictor = nnx.data(build(default, rngs))
+        forget_initialisers(self)
 
     def __call__(self, x: ArrayLike, *, output_shape: Sequence[int] | None = None) -> jax.Array:
         """Predicts the offsets and the mask, and spreads `x` with them.
@@ -347,7 +364,9 @@ class DeformConvTranspose(TransposeOptions, _Filter):
             >>> DeformConvTranspose(2, 4, (3,), 2, rngs=nnx.Rngs(0))(jnp.ones((1, 5, 2))).shape
             (1, 10, 4)
         """
-        return self._convolve(x, self.predict(x), output_shape)
+        prediction = self.predict(x)
+        kernel, bias = self.kernel[...], None if self.bias is None else self.bias[...]
+        return transposed.convolve(self, x, kernel, bias, prediction, output_shape, sower(self))
 
     def predict(self, x: ArrayLike) -> Prediction:
         """The offsets and the mask that a call would use.
@@ -366,10 +385,9 @@ class DeformConvTranspose(TransposeOptions, _Filter):
             >>> layer.predict(jnp.ones((1, 5, 2)))[0].shape
             (1, 5, 1, 3, 1)
         """
-        settings = self._settings.predicting
-        return settings.predict(
-            self._layers(), settings.feature_map("x", x, self.in_features), None
-        )
+        x = window.feature_map(self, "x", x, self.in_features)
+        default = self.predictor if self._has_default_predictor else None
+        return transposed.predict(self, default, x)
 
     @classmethod
     def from_conv(cls, conv: nnx.ConvTranspose, *, rngs: nnx.Rngs, **options: Any) -> Self:
@@ -392,4 +410,4 @@ class DeformConvTranspose(TransposeOptions, _Filter):
             >>> bool(jnp.allclose(layer(x), conv(x), atol=1e-3))
             True
         """
-        return cls._upgraded(conv, transpose_arguments(conv, nnx.ConvTranspose, options), rngs)
+        return _from_conv(cls, conv, transpose_arguments(conv, nnx.ConvTranspose, options), rngs)

@@ -4,19 +4,20 @@ import dataclasses
 from typing import Any, Self
 
 import jax
+from flax import nnx
 from jax.typing import ArrayLike
 
 from jax_dcn._checks.arguments import PerAxis
 from jax_dcn._layers.common import Prediction
-from jax_dcn._layers.roi import checkpoint
-from jax_dcn._layers.roi.forward import PoolSettings
-from jax_dcn._layers.roi.options import PoolOptions
+from jax_dcn._layers.options import PoolOptions
+from jax_dcn._layers.roi import checkpoint, forward
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
-from jax_dcn.nnx._layer import Layer
+from jax_dcn.nnx._layer import from_loaded, make_options_hashable, plain_params, sower
+from jax_dcn.nnx._sublayers import as_functions, build_all
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class DeformRoIPool(Layer, PoolOptions):
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class DeformRoIPool(nnx.Module, PoolOptions):
     """Deformable RoI pooling: pools each box, predicts an offset for each bin, and pools again.
 
     Args:
@@ -44,9 +45,12 @@ class DeformRoIPool(Layer, PoolOptions):
         (5, 8)
     """
 
-    @property
-    def _settings(self) -> PoolSettings:
-        return PoolSettings.of(vars(self))
+    rngs: dataclasses.InitVar[nnx.Rngs]
+
+    def __post_init__(self, rngs: nnx.Rngs) -> None:
+        make_options_hashable(self)
+        forward.check(self)
+        build_all(self, forward.sublayers(self), rngs)
 
     def __call__(self, x: ArrayLike, boxes: ArrayLike) -> jax.Array:
         """Pools each box, with its bins moved.
@@ -66,7 +70,8 @@ class DeformRoIPool(Layer, PoolOptions):
             >>> layer(jnp.ones((6, 6, 3)), jnp.array([[0.0, 1.0, 4.0, 5.0]])).shape
             (1, 2, 2, 3)
         """
-        return self._settings.pool(self._layers(), x, boxes, self._sower())
+        layers = as_functions(self, forward.sublayers(self))
+        return forward.apply(self, layers, x, boxes, sower(self))
 
     def predict(self, x: ArrayLike, boxes: ArrayLike) -> Prediction:
         """The offsets and the mask that a call would use.
@@ -87,7 +92,7 @@ class DeformRoIPool(Layer, PoolOptions):
             >>> layer.predict(jnp.ones((6, 6, 3)), jnp.array([[0.0, 1.0, 4.0, 5.0]]))[0].shape
             (1, 2, 2, 2)
         """
-        return self._settings.predict(self._layers(), x, boxes)
+        return forward.predict(self, as_functions(self, forward.sublayers(self)), x, boxes)
 
     @classmethod
     def from_torch(
@@ -129,7 +134,7 @@ class DeformRoIPool(Layer, PoolOptions):
         """
         options |= {"output_size": output_size, "spatial_scale": spatial_scale}
         options["sampling_ratio"] = sampling_ratio
-        return cls._from_loaded(checkpoint.load(Checkpoint(state, prefix, ignore), options))
+        return from_loaded(cls, checkpoint.load(Checkpoint(state, prefix, ignore), options))
 
     def to_torch(self, prefix: str = "") -> Written:
         """The reverse of `from_torch`. It raises if MMCV would compute something else.
@@ -147,4 +152,4 @@ class DeformRoIPool(Layer, PoolOptions):
             >>> layer.to_torch("pool")["pool.offset_fc.4.weight"].shape
             (8, 5)
         """
-        return checkpoint.save(self._settings, self._plain_values(), prefix)
+        return checkpoint.save(self, plain_params(self, forward.sublayers(self)), prefix)

@@ -8,7 +8,14 @@ from flax import nnx
 
 from jax_dcn._layers.common import in_mixed_precision
 from jax_dcn._layers.heads import Head
-from jax_dcn._layers.sublayers import HOOKS, Sublayer, Sublayers, apply_stack, changed_arguments
+from jax_dcn._layers.sublayers import (
+    HOOKS,
+    Layers,
+    Sublayer,
+    Sublayers,
+    apply_stack,
+    changed_arguments,
+)
 
 # Together with `HOOKS`, these arguments decide what a Flax layer computes from its weights.
 _GEOMETRY = ("strides", "padding", "kernel_dilation", "feature_group_count", "epsilon")
@@ -17,7 +24,7 @@ _GEOMETRY = ("strides", "padding", "kernel_dilation", "feature_group_count", "ep
 class _Stack(nnx.Module):
     def __init__(self, *, rngs: nnx.Rngs, **sublayers: Sublayer) -> None:
         self.names = tuple(sublayers)
-        build(self, sublayers, rngs)
+        build_all(self, sublayers, rngs)
 
     def __call__(self, source: jax.Array) -> jax.Array:
         return apply_stack([getattr(self, name) for name in self.names], source)
@@ -34,10 +41,14 @@ _CLASSES: dict[str, tuple[Any, int]] = {
 }
 
 
-def build(owner: nnx.Module, sublayers: Sublayers, rngs: nnx.Rngs) -> None:
-    for name, (kind, inputs, outputs, arguments) in sublayers.items():
-        make, count = _CLASSES[kind]
-        setattr(owner, name, nnx.data(make(*(inputs, outputs)[:count], **arguments, rngs=rngs)))
+def build(sublayer: Sublayer, rngs: nnx.Rngs) -> Any:
+    make, count = _CLASSES[sublayer.kind]
+    return make(*(sublayer.inputs, sublayer.outputs)[:count], **sublayer.arguments, rngs=rngs)
+
+
+def build_all(owner: nnx.Module, sublayers: Sublayers, rngs: nnx.Rngs) -> None:
+    for name, sublayer in sublayers.items():
+        setattr(owner, name, build(sublayer, rngs))
 
 
 def is_plain(layer: Any, sublayer: Sublayer) -> bool:
@@ -50,9 +61,12 @@ def is_plain(layer: Any, sublayer: Sublayer) -> bool:
     return not changed_arguments(layer, make, (*HOOKS, *_GEOMETRY, "use_bias"), arguments)
 
 
-def as_function(owner: nnx.Module, name: str, sublayer: Sublayer) -> Any:
-    layer = getattr(owner, name)
-    return functools.partial(_head, name, layer, sublayer) if sublayer.kind == "head" else layer
+def as_functions(owner: nnx.Module, sublayers: Sublayers) -> Layers:
+    def one(name: str, sublayer: Sublayer) -> Any:
+        layer = getattr(owner, name)
+        return functools.partial(_head, name, layer, sublayer) if sublayer.kind == "head" else layer
+
+    return {name: one(name, sublayer) for name, sublayer in sublayers.items()}
 
 
 def _head(name: str, layer: Any, sublayer: Sublayer, source: jax.Array) -> Head:

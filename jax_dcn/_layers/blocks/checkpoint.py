@@ -9,8 +9,16 @@ import numpy as np
 
 from jax_dcn._checks import arguments as _arguments
 from jax_dcn._layers import state as torch_state
-from jax_dcn._layers.blocks.forward import BlockSettings, V3Settings, V4Settings
-from jax_dcn._layers.common import Arguments, Params, refuse_options
+from jax_dcn._layers import window
+from jax_dcn._layers.blocks import forward
+from jax_dcn._layers.common import (
+    Arguments,
+    Params,
+    check_exportable,
+    options_among,
+    refuse_options,
+)
+from jax_dcn._layers.options import AnyBlock, V3Options, V4Options
 from jax_dcn._layers.state import Checkpoint, Loaded, Written, weights_and_biases
 
 _BATCH_NORM = "dw_conv.1.0."
@@ -105,11 +113,11 @@ def load_batch_stats(checkpoint: Checkpoint) -> Params:
 
 
 def _check_shapes(
-    checkpoint: Checkpoint, params: Params, stems: dict[str, str], settings: BlockSettings
+    checkpoint: Checkpoint, params: Params, stems: dict[str, str], layer: AnyBlock
 ) -> None:
-    block = f"kernel_size={settings.taps} and offset_groups={settings.offset_groups}"
+    block = f"kernel_size={window.taps(layer)} and offset_groups={layer.offset_groups}"
     cure = "Take both from the model's configuration."
-    checkpoint.check_shapes(params, stems, settings.sublayers(), block, cure)
+    checkpoint.check_shapes(params, stems, forward.sublayers(layer), block, cure)
 
 
 def load_v3(checkpoint: Checkpoint, options: Arguments) -> Loaded:
@@ -120,7 +128,9 @@ def load_v3(checkpoint: Checkpoint, options: Arguments) -> Loaded:
         checkpoint, stems, "DCNv3", "offset_mask.weight", (*_STATISTICS.values(), _BATCH_COUNT)
     )
     arguments = _arguments_of(checkpoint, params, options, "mask", lambda n: [n])
-    _check_shapes(checkpoint, params, stems, V3Settings.of(arguments))
+    layer = options_among(V3Options, arguments)
+    forward.check(layer)
+    _check_shapes(checkpoint, params, stems, layer)
     if norm == "layer":
         return Loaded(arguments, params)
     arguments = {"use_running_average": True, **arguments, "norm": norm}
@@ -141,26 +151,25 @@ def load_v4(checkpoint: Checkpoint, options: Arguments) -> Loaded:
     arguments = _arguments_of(checkpoint, params, options, "offset_mask", widths, _V4_GROUP_WIDTH)
     arguments["without_pointwise"] = "value_proj" not in params
     arguments["output_bias"] = "output_proj" not in params or "bias" in params["output_proj"]
-    settings = V4Settings.of(arguments)
-    used = settings.sublayers()["offset_mask"].outputs
+    layer = options_among(V4Options, arguments)
+    forward.check(layer)
+    used = forward.sublayers(layer)["offset_mask"].outputs
     params["offset_mask"] = jax.tree.map(lambda leaf: leaf[..., :used], params["offset_mask"])
-    _check_shapes(checkpoint, params, _stems(names), settings)
+    _check_shapes(checkpoint, params, _stems(names), layer)
     return Loaded(arguments, params)
 
 
-def _write(
-    settings: BlockSettings, params: Mapping[str, Any], prefix: str, norm: str = "layer"
-) -> Written:
-    settings.check_exportable()
-    torch_state.expect_params(params, settings.sublayers())
+def _write(layer: AnyBlock, params: Mapping[str, Any], prefix: str, norm: str = "layer") -> Written:
+    check_exportable(layer.border)
+    torch_state.expect_params(params, forward.sublayers(layer))
     return torch_state.write_modules(prefix, _stems(params, norm), params)
 
 
 def save_v3(
-    settings: V3Settings, params: Mapping[str, Any], batch_stats: Mapping[str, Any], prefix: str
+    layer: V3Options, params: Mapping[str, Any], batch_stats: Mapping[str, Any], prefix: str
 ) -> Written:
-    state = _write(settings, params, prefix, settings.norm)
-    if settings.norm == "batch":
+    state = _write(layer, params, prefix, layer.norm)
+    if layer.norm == "batch":
         if "dw_norm" not in batch_stats:
             raise ValueError(
                 "This block has a batch norm: pass its own entry of variables['batch_stats'] as "
@@ -174,20 +183,20 @@ def save_v3(
 
 
 def save_v4(
-    settings: V4Settings,
+    layer: V4Options,
     params: Mapping[str, Any],
     prefix: str,
     padded: bool,
     allow_ambiguous: bool,
 ) -> Written:
-    state = _write(settings, params, prefix)
+    state = _write(layer, params, prefix)
     if padded:
         for name in weights_and_biases([torch_state.key(prefix, "offset_mask.")]):
             array = state[name]
             rows = (0, _v4_width(len(array)) - len(array))
             state[name] = np.pad(array, [rows] + [(0, 0)] * (array.ndim - 1))
     if not allow_ambiguous:
-        written, options = Checkpoint(state, prefix), {"kernel_size": settings.taps}
+        written, options = Checkpoint(state, prefix), {"kernel_size": window.taps(layer)}
         names = ("offset_groups", "remove_center")
-        torch_state.check_reads_back(lambda: load_v4(written, options), settings, names)
+        torch_state.check_reads_back(lambda: load_v4(written, options), layer, names)
     return state

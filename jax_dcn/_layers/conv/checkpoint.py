@@ -9,8 +9,11 @@ import numpy as np
 
 from jax_dcn._checks import arguments as _arguments
 from jax_dcn._layers import state as torch_state
-from jax_dcn._layers.common import Arguments, Params, refuse_options
-from jax_dcn._layers.conv.forward import ConvSettings, stack_names
+from jax_dcn._layers import window
+from jax_dcn._layers.common import Arguments, Params, check_exportable, refuse_options
+from jax_dcn._layers.conv.forward import default_predictor
+from jax_dcn._layers.conv.predictor import offset_channels, stack_names
+from jax_dcn._layers.options import ConvOptions
 from jax_dcn._layers.state import Checkpoint, Loaded, Written, weights_and_biases
 
 
@@ -180,61 +183,65 @@ def load(checkpoint: Checkpoint, name: str, options: Arguments) -> Loaded:
     return Loaded(arguments, params)
 
 
-def _check_holds(name: str, settings: ConvSettings) -> None:
+def _check_holds(name: str, layer: ConvOptions) -> None:
     """Refuses a layer that the original module would compute differently."""
     style = _STYLES[name]
-    settings.check_exportable()
-    if settings.predictor is not None:
-        raise ValueError(f"Style {name!r} cannot hold a custom predictor.")
-    if len(settings.hidden_features) != len(style.hidden):
+    check_exportable(layer.border)
+    if len(layer.hidden_features) != len(style.hidden):
         raise ValueError(
-            f"hidden_features is {settings.hidden_features}, but the predictor of style {name!r} "
+            f"hidden_features is {layer.hidden_features}, but the predictor of style {name!r} "
             f"has {len(style.hidden)} hidden layers."
         )
     # A style with a bound takes its size as an argument, so any will do.
-    if (settings.max_offset is None) != (style.max_offset is None):
+    if (layer.max_offset is None) != (style.max_offset is None):
         has = "has no such bound" if style.max_offset is None else "always has that bound"
-        raise ValueError(f"max_offset is {settings.max_offset}, but style {name!r} {has}.")
-    if settings.offset_clip != style.offset_clip:
+        raise ValueError(f"max_offset is {layer.max_offset}, but style {name!r} {has}.")
+    if layer.offset_clip != style.offset_clip:
         raise ValueError(
-            f"offset_clip is {settings.offset_clip}, but in style {name!r} it is "
-            f"{style.offset_clip}."
+            f"offset_clip is {layer.offset_clip}, but in style {name!r} it is {style.offset_clip}."
         )
-    if settings.modulation not in (*_SIGMOID_GAINS, *style.modulations):
+    if layer.modulation not in (*_SIGMOID_GAINS, *style.modulations):
         raise ValueError(
-            f"modulation is {settings.modulation!r}, but style {name!r} has only "
+            f"modulation is {layer.modulation!r}, but style {name!r} has only "
             f"{' or '.join(map(repr, style.modulations))}."
         )
 
 
 def save(
-    settings: ConvSettings, params: Mapping[str, Any], prefix: str, name: str, allow_ambiguous: bool
+    layer: ConvOptions,
+    params: Mapping[str, Any],
+    prefix: str,
+    name: str,
+    allow_ambiguous: bool,
+    has_default_predictor: bool,
 ) -> Written:
-    style = _style(name, settings.taps, settings.dilation)
-    _check_holds(name, settings)
-    own = ("kernel", "bias") if settings.use_bias else ("kernel",)
-    torch_state.expect_params(params, settings.sublayers(), own)
+    style = _style(name, window.taps(layer), window.dilation(layer))
+    if not has_default_predictor:
+        raise ValueError(f"Style {name!r} cannot hold a custom predictor.")
+    _check_holds(name, layer)
+    own = ("kernel", "bias") if layer.use_bias else ("kernel",)
+    torch_state.expect_params(params, {"predictor": default_predictor(layer)}, own)
     stems = style.heads[0]
     if stems[0].startswith("_") and not prefix:
         raise ValueError(f"Style {name!r} names its predictor <prefix>_offset: pass a prefix.")
     state = torch_state.write_module(prefix, style.conv, params)
-    if settings.modulation is not None:
+    if layer.modulation is not None:
         # The two sigmoids differ by a factor of 2, which the kernel absorbs exactly.
-        ours, theirs = (_SIGMOID_GAINS[str(m)] for m in (settings.modulation, style.modulations[0]))
+        ours, theirs = (_SIGMOID_GAINS[str(m)] for m in (layer.modulation, style.modulations[0]))
         state[torch_state.key(prefix, style.conv + "weight")] *= ours / theirs
 
     head = params["predictor"]
     if style.hidden:
-        *hidden, head = (params["predictor"][layer] for layer in stack_names(style.hidden))
+        *hidden, head = (params["predictor"][part] for part in stack_names(style.hidden))
         for stem, module in zip(style.hidden, hidden, strict=True):
             state |= torch_state.write_module(prefix, stem, module)
-    split = settings.offset_channels
+    split = offset_channels(layer)
     parts = [slice(None)] if len(stems) == 1 else [slice(split), slice(split, None)]
     for stem, part in zip(stems, parts, strict=True):
         module = {leaf: np.asarray(array)[..., part] for leaf, array in head.items()}
         state |= torch_state.write_module(prefix, stem, module)
     if not allow_ambiguous:
         written, names = Checkpoint(state, prefix), ("feature_group_count", "offset_groups")
-        options = {"kernel_dilation": settings.dilation}
-        torch_state.check_reads_back(lambda: load(written, name, options), settings, names)
+        options = {"kernel_dilation": window.dilation(layer)}
+        torch_state.check_reads_back(lambda: load(written, name, options), layer, names)
     return state

@@ -8,24 +8,27 @@ import jax
 import jax.numpy as jnp
 
 from jax_dcn._checks import arguments as _arguments
+from jax_dcn._layers import window
 from jax_dcn._layers.common import Arguments, Params, refuse_options
-from jax_dcn._layers.conv.forward import ConvSettings
+from jax_dcn._layers.conv.predictor import offset_channels, output_channels
+from jax_dcn._layers.options import AnyConv
 from jax_dcn._layers.sublayers import HOOKS, changed_arguments
 from jax_dcn._static.spec import ZERO_BORDERS
 
 _FLAX_PADDING_RULES = {"CIRCULAR": "wrap", "REFLECT": "reflect"}
 
 
-def upgraded(settings: ConvSettings, params: Mapping[str, Any], channels: int) -> Params:
+def upgraded(layer: AnyConv, params: Mapping[str, Any], channels: int) -> Params:
     """Parameters that give the output of the plain convolution that has `params`."""
     # A new predictor returns zeros, for which the mask may not be 1, so the kernel is scaled to
     # make up for it. With "identity" that mask would be 0, so its logits start at 1 instead.
-    gain = {"sigmoid": 2, "softmax": math.prod(settings.taps)}.get(settings.modulation or "", 1)
-    width, dtype = settings.predictor_features, settings.param_dtype
-    is_logit = jnp.arange(width) >= settings.offset_channels
+    taps = window.taps(layer)
+    gain = {"sigmoid": 2, "softmax": math.prod(taps)}.get(layer.modulation or "", 1)
+    width, dtype = output_channels(layer), layer.param_dtype
+    is_logit = jnp.arange(width) >= offset_channels(layer)
     predictor = {
-        "kernel": jnp.zeros((*settings.taps, channels, width), dtype),
-        "bias": (is_logit & (settings.modulation == "identity")).astype(dtype),
+        "kernel": jnp.zeros((*taps, channels, width), dtype),
+        "bias": (is_logit & (layer.modulation == "identity")).astype(dtype),
     }
     # Mapping over the leaves keeps the wrappers in which Linen stores a parameter's sharding.
     copied = jax.tree.map(jnp.copy, dict(params))

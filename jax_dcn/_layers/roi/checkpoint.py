@@ -9,8 +9,10 @@ import numpy as np
 
 from jax_dcn._checks.arguments import integer, per_axis
 from jax_dcn._layers import state as torch_state
-from jax_dcn._layers.common import Arguments, Params, refuse_options
-from jax_dcn._layers.roi.forward import MASK_LAYERS, OFFSET_LAYERS, PoolSettings
+from jax_dcn._layers.common import Arguments, Params, options_among, refuse_options
+from jax_dcn._layers.options import PoolOptions
+from jax_dcn._layers.roi import forward
+from jax_dcn._layers.roi.forward import MASK_LAYERS, OFFSET_LAYERS
 from jax_dcn._layers.state import Checkpoint, Loaded, Written, weights_and_biases
 
 _STEMS = {
@@ -20,13 +22,13 @@ _STEMS = {
 }
 
 
-def _reordered(params: Mapping[str, Any], settings: PoolSettings, saving: bool) -> Params:
+def _reordered(params: Mapping[str, Any], layer: PoolOptions, saving: bool) -> Params:
     """Converts the dense layers' weights between MMCV's order and ours.
 
     MMCV flattens its input as (C, H, W) and its offsets as ([x, y], H, W). We put the bins first.
     """
-    bins = math.prod(settings.output_size)
-    inputs = np.arange(settings.features * bins).reshape(-1, bins).T.ravel()
+    bins = math.prod(layer.output_size)
+    inputs = np.arange(layer.features * bins).reshape(-1, bins).T.ravel()
     outputs = np.arange(2 * bins).reshape(2, bins)[::-1].T.ravel()
     if saving:
         inputs, outputs = np.argsort(inputs), np.argsort(outputs)
@@ -51,17 +53,18 @@ def load(checkpoint: Checkpoint, options: Arguments) -> Loaded:
     found = (max(inputs // math.prod(size), 1), width, modulated, True)
     arguments = options | {"output_size": size, "sampling_ratio": ratio}
     arguments |= dict(zip(fixed, found, strict=True))
-    settings = PoolSettings.of(arguments)
-    layer, cure = f"output_size={size}", "Check output_size."
-    checkpoint.check_shapes(params, stems, settings.sublayers(), layer, cure)
-    return Loaded(arguments, _reordered(params, settings, saving=False))
+    layer = options_among(PoolOptions, arguments)
+    forward.check(layer)
+    told, cure = f"output_size={size}", "Check output_size."
+    checkpoint.check_shapes(params, stems, forward.sublayers(layer), told, cure)
+    return Loaded(arguments, _reordered(params, layer, saving=False))
 
 
-def save(settings: PoolSettings, params: Mapping[str, Any], prefix: str) -> Written:
-    if len(settings.output_size) != 2 or not settings.aligned:
+def save(layer: PoolOptions, params: Mapping[str, Any], prefix: str) -> Written:
+    if len(layer.output_size) != 2 or not layer.aligned:
         raise ValueError(
-            f"This layer has output_size={settings.output_size} and aligned={settings.aligned}, "
+            f"This layer has output_size={layer.output_size} and aligned={layer.aligned}, "
             "but MMCV's packs are 2D and aligned."
         )
-    torch_state.expect_params(params, settings.sublayers())
-    return torch_state.write_modules(prefix, _STEMS, _reordered(params, settings, saving=True))
+    torch_state.expect_params(params, forward.sublayers(layer))
+    return torch_state.write_modules(prefix, _STEMS, _reordered(params, layer, saving=True))
