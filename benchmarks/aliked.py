@@ -96,6 +96,10 @@ def _share_in_kernels(run: Any) -> float:
 
 
 def whole(weights: Path) -> str:
+    """ALIKED with its authors' weights, on one photograph with 1,000 keypoints.
+
+    Beside it is the same network in PyTorch with torchvision.
+    """
     if not weights.is_file():
         return _NOT_RUN
     share = _share_in_kernels(_compiled(Network(weights).inputs(), "ffi"))
@@ -128,6 +132,7 @@ def _first_deformable_layer(weights: Path) -> Inputs:
 
 
 def layer(weights: Path) -> str:
+    """ALIKED's first deformable layer, with its offsets for a photograph and with random ones."""
     if not weights.is_file():
         return _NOT_RUN
     arrays, random = _first_deformable_layer(weights), np.random.default_rng(0)

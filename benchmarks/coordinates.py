@@ -57,6 +57,10 @@ def _scipy(workload: Resampling, inputs: Inputs) -> Runner:
 
 
 def map_coordinates() -> str:
+    """`compat.map_coordinates` at a point near each pixel.
+
+    Beside it are JAX's own at order 1, and SciPy's at order 3.
+    """
     ours = {name: on_jax(compat.map_coordinates, name) for name in ("ffi", "jnp")}
     linear, cubic = (
         Method().measure([shape for shape in RESAMPLINGS if shape.order == order], ours | peer)

@@ -1,7 +1,8 @@
-"""`make bench`: times the CPU paths beside the peers, and prints the tables in Markdown."""
+"""`make bench`: times the CPU paths beside the peers, and writes the tables in Markdown."""
 
 import argparse
 import functools
+import inspect
 import os
 import re
 from collections.abc import Callable
@@ -36,6 +37,7 @@ from benchmarks.measure import (
     ratios,
 )
 
+RESULTS = Path(__file__).with_name("cpu_results.md")
 OURS = {"ffi": contender.ours("ffi"), "jnp": contender.ours("jnp")}
 CONVOLUTIONS = OURS | {
     "oneDNN": peers.onednn(),
@@ -99,6 +101,12 @@ def _against_onednn(table: Table, forward: float, train: float) -> list[Any]:
 
 
 def bfloat16() -> str:
+    """The seven layers in bfloat16, with float32 offsets.
+
+    With AVX-512 BF16 the kernels read and multiply bfloat16 in place. Without it they widen to
+    float32, and oneDNN is much slower than in float32, so the ratios are not the cost of
+    deformation.
+    """
     sides = {name: contender.ours(name, "bfloat16") for name in OURS}
     sides["oneDNN"] = peers.onednn("bfloat16")
     table = Method(tolerance=lambda name, array: 1e-2).measure(workloads.LAYERS, sides)
@@ -112,6 +120,11 @@ def bfloat16() -> str:
 
 
 def layers(chart: Path | None) -> str:
+    """Seven layers of real models.
+
+    The peak is the best rate of XLA's and PyTorch's large products in the same run, not the
+    hardware's limit.
+    """
     peak, table = _peak_gflops(), _measure("layers")
     peak = max(peak, _peak_gflops())
     if chart:
@@ -150,6 +163,11 @@ def layers(chart: Path | None) -> str:
 
 
 def extras() -> str:
+    """Other shapes of layer.
+
+    They are resnet50_c4 with 32 feature groups, the stride-2 layer before it, a 32x32x32 volume, a
+    depthwise 1D layer of length 4,000, and an 8x8 map that shows the cost of a call.
+    """
     table = _measure("extras")
     goals = [
         (f"{title}, jnp / ffi, worst layer", min(ratios(table, "jnp", "ffi", field)), ">=", 1)
@@ -159,12 +177,20 @@ def extras() -> str:
 
 
 def narrow() -> str:
+    """Layers with few channels in a group, which spend more of their time sampling.
+
+    The ratios cover the three with eight channels a group; stdf has one.
+    """
     table = Method().measure(workloads.NARROW, OURS | {"oneDNN": peers.onednn()})
     eight_channels = {name: row for name, row in table.items() if name != "stdf"}
     return f"{report.targets(_against_onednn(eight_channels, 1.6, 1.6))}\n\n{report.times(table)}"
 
 
 def aggregation() -> str:
+    """`deform_aggregate`, beside the same sum written with PyTorch's `grid_sample`.
+
+    The window is 3x3, the batch is 8, and a group has 32 channels.
+    """
     table = _measure("aggregation")
     goals = [
         (
@@ -179,47 +205,75 @@ def aggregation() -> str:
 
 
 def scaling() -> str:
+    """centernet at ten times its size, and a 7x7 layer whose columns alone would take 784 MiB.
+
+    That layer has 64 input and 256 output channels.
+    """
     return report.times_and_memory(_measure("scaling"))
 
 
+# A section's docstring introduces its tables, and it gets the options that its parameters name.
+SECTIONS: dict[str, Callable[..., str]] = {
+    "layers": layers,
+    "narrow": narrow,
+    "bfloat16": bfloat16,
+    "extras": extras,
+    "resnet50": resnet50.training_step,
+    "aliked": aliked.whole,
+    "aliked_layer": aliked.layer,
+    "aggregation": aggregation,
+    "blocks": overheads.blocks,
+    "attention": sampling.attention,
+    "warp": sampling.warp,
+    "splat": splatting.splat,
+    "map_coordinates": coordinates.map_coordinates,
+    "interpolate": resizing.interpolate,
+    "transposed": overheads.transposed,
+    "roi_align": regions.roi_align,
+    "pyramid": regions.pyramid,
+    "jvp": overheads.jvp,
+    "compiling": overheads.compiling,
+    "scaling": scaling,
+    "many_cores": many_cores.simulation,
+}
+
+
+def _introduction() -> str:
+    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]
+    facts = [
+        " ".join([*processor, f"({len(os.sched_getaffinity(0))} cores)"]),
+        report.versions("jax", "torch", "torchvision", "onnxruntime", "openvino"),
+        f"CPU kernels: {jax_dcn.backend_info().kernels['cpu']}",
+    ]
+    return (
+        "# The CPU benchmark's results\n\n`make bench` writes this file. "
+        "[Performance](../docs/performance.md) has the method and a summary.\n\n"
+        + "".join(f"- {fact}\n" for fact in facts)
+    )
+
+
 def main() -> None:
-    sections: dict[str, Callable[[], str]] = {
-        "layers": lambda: layers(arguments.chart),
-        "bfloat16": bfloat16,
-        "extras": extras,
-        "narrow": narrow,
-        "aggregation": aggregation,
-        "blocks": overheads.blocks,
-        "attention": sampling.attention,
-        "warp": sampling.warp,
-        "splat": splatting.splat,
-        "map_coordinates": coordinates.map_coordinates,
-        "transposed": overheads.transposed,
-        "roi_align": regions.roi_align,
-        "pyramid": regions.pyramid,
-        "jvp": overheads.jvp,
-        "compiling": overheads.compiling,
-        "scaling": scaling,
-        "many_cores": many_cores.simulation,
-        "interpolate": resizing.interpolate,
-        "aliked": lambda: aliked.whole(arguments.weights),
-        "aliked_layer": lambda: aliked.layer(arguments.weights),
-        "resnet50": resnet50.training_step,
-    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chart", type=Path, help="where to save a chart of the layers")
     parser.add_argument(
         "--weights", type=Path, default="aliked-n16.pth", help="ALIKED's checkpoint"
     )
-    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
+    parser.add_argument(
+        "--only", nargs="+", choices=SECTIONS, help=f"print these, and leave {RESULTS.name} alone"
+    )
     arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]
-    print(*processor, f"({len(os.sched_getaffinity(0))} cores)")
-    print(report.versions("jax", "torch", "torchvision", "onnxruntime", "openvino"))
-    print(jax_dcn.backend_info())
-    for name in arguments.only:
-        print(f"\n### {name.capitalize()}\n\n{sections[name]()}", flush=True)
+    texts = [_introduction()]
+    print(texts[0])
+    for name in arguments.only or SECTIONS:
+        section = SECTIONS[name]
+        options = {
+            n: v for n, v in vars(arguments).items() if n in inspect.signature(section).parameters
+        }
+        texts.append(f"## {name}\n\n{inspect.getdoc(section)}\n\n{section(**options)}\n")
+        print(texts[-1], flush=True)
+    if not arguments.only:  # The file's tables all come from one run.
+        RESULTS.write_text("\n".join(texts), encoding="utf-8")
 
 
 if __name__ == "__main__":

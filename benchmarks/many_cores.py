@@ -53,6 +53,17 @@ def _efficiencies(label: str, run: Callable[[], Any]) -> tuple[dict[int, float],
 
 
 def simulation() -> str:
+    """A simulation of many cores, and not a measurement.
+
+    It plans each call for 16 and for 64 workers, times the plan's tasks one after another on one
+    core, and hands each to the first simulated worker that is free. It assumes that a barrier takes
+    20 µs, and knows nothing of the memory and caches that real cores share.
+
+    Efficiency is the time of all the work on one core, divided by the number of workers and by the
+    simulated time. Calls under 10 ms are left out. The last column shows how a backward pass is
+    divided for 64 workers: sections of rows times slices of channels, with the memory of their
+    separate sums, or bands of the image.
+    """
     rows, measured = [], []
     for name, shape, prepare in _workloads():
         runner: Any = prepare(shape, shape.inputs())
@@ -73,4 +84,5 @@ def simulation() -> str:
     ]
     header = ["Workload", *(f"{workers} workers" for workers in GOALS), f"Jobs of {max(GOALS)}"]
     table = report.markdown(header, rows)
-    return f"{report.targets(goals)}\n\nSimulated efficiency, forward / training:\n\n{table}"
+    summary = report.targets(goals, "Simulated")
+    return f"{summary}\n\nSimulated efficiency, forward / training:\n\n{table}"

@@ -31,6 +31,7 @@ def _forward(with_tangent: bool, workload: Workload, inputs: Inputs) -> Runner:
 
 
 def jvp() -> str:
+    """Forward mode on `ffi`, with tangents for `x`, kernel, offsets and mask."""
     sides = {name: functools.partial(_forward, name == "jvp") for name in ("forward", "jvp")}
     table = Method().measure(workloads.LAYERS, sides)
     goal = ("jax.jvp in all operands / forward", mean_ratio(table, "jvp", "forward", "forward"))
@@ -38,6 +39,10 @@ def jvp() -> str:
 
 
 def blocks() -> str:
+    """A whole `DCNv4` block on `ffi`, at batch 8 and 16 channels a group.
+
+    Its `parts` are the aggregation and the dense layers with nothing between them.
+    """
     sides = {"block": contender.block("ffi"), "parts": contender.block_parts("ffi")}
     table = Method().measure(workloads.aggregations(8, 16), sides)
     goals = [
@@ -70,6 +75,7 @@ def _compile_seconds(layer: Callable[..., Any]) -> float:
 
 
 def compiling() -> str:
+    """To trace, lower and compile the gradient of a Linen stack with ResNet-18's four stages."""
     import flax.linen as nn
 
     from jax_dcn.linen import DeformConv
@@ -108,6 +114,10 @@ def _transposed(implementation: str) -> Contender:
 
 
 def transposed(shapes: Sequence[Workload] = workloads.LAYERS) -> str:
+    """`deform_conv_transpose`, beside the `deform_conv` whose adjoint it is.
+
+    Its training takes four matrix products, where the convolution's takes three.
+    """
     contenders: dict[str, Contender] = {}
     for name in ("ffi", "jnp"):
         contenders |= {name: contender.ours(name), f"transposed {name}": _transposed(name)}

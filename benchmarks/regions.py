@@ -165,6 +165,12 @@ _MODES = (("Forward", "forward"), ("Training", "train"))
 
 
 def roi_align() -> str:
+    """RoIAlign of two maps of 100x168x256 with 256 boxes each, pooled to 7x7.
+
+    Training is the gradient of `x`. The stand-in is `compat.torchvision_roi_align`, whose times
+    include moving the channels. The last two rows have maps of 200x200x32 with 512 adaptive boxes
+    each.
+    """
     table = Method().measure((*ADAPTIVE, FIXED), _contenders())
     adaptive: Table = {workload.name: table[workload.name] for workload in ADAPTIVE}
     goals: list[tuple[str, float, str, float]] = [
@@ -187,6 +193,11 @@ def roi_align() -> str:
 
 
 def pyramid() -> str:
+    """RoIAlign on four maps of 256 channels, from 200x336 down.
+
+    Two images have 512 boxes each, and the sampling ratio is 2. "One map" pools the same boxes from
+    the largest. The peer is torchvision's `MultiScaleRoIAlign`.
+    """
     alone = {f"one map, {name}": ours(name, one_map=True) for name in OURS}
     table = Method().measure([PYRAMID], _contenders() | alone)
     goals = [

@@ -42,7 +42,7 @@ def times_and_memory(table: "Table") -> str:
     return f"{times(table)}\n\nRise in resident memory, MiB:\n\n{figures(table, 'memory')}"
 
 
-def targets(rows: Iterable[tuple[str, float, str, float]]) -> str:
+def targets(rows: Iterable[tuple[str, float, str, float]], heading: str = "Measured") -> str:
     """Each row is a ratio's name, its value, ">=" or "<=", and its target."""
 
     def verdict(value: float, sign: str, target: float) -> str:
@@ -51,7 +51,7 @@ def targets(rows: Iterable[tuple[str, float, str, float]]) -> str:
         return "met" if (value >= target if sign == ">=" else value <= target) else "MISSED"
 
     return markdown(
-        ["Ratio", "Measured", "Target", ""],
+        ["Ratio", heading, "Target", ""],
         [
             [name, number(v), f"{sign} {goal}", verdict(v, sign, goal)]
             for name, v, sign, goal in rows

@@ -56,6 +56,10 @@ def _resize(workload: Resize, inputs: Inputs) -> Runner:
 
 
 def interpolate(shapes: Sequence[Resize] = RESIZES) -> str:
+    """`compat.torch_interpolate`, beside `jax.image.resize` without antialiasing.
+
+    Channels come first.
+    """
     sides = theirs, ours = "jax.image.resize", "torch_interpolate"
     table = Method().measure(shapes, {ours: _ours, theirs: _resize})
     goals = [

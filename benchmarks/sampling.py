@@ -20,6 +20,11 @@ def _markdown(goals: list[tuple[str, float, str, float]], table: Table) -> str:
 
 
 def attention() -> str:
+    """`deform_attention`, beside PyTorch's `grid_sample` form.
+
+    The batch is 2, with levels of 80x80, 40x40 and 20x20, eight heads of 32 channels and four
+    points a level. The decoder has 300 queries, and the encoder one for each pixel.
+    """
     table = measure_on_cpu(_attention_section)
     goals: list[tuple[str, float, str, float]] = [
         (
@@ -40,6 +45,10 @@ def attention() -> str:
 
 
 def warp() -> str:
+    """`warp`, beside PyTorch's `grid_sample` and JAX's `map_coordinates`.
+
+    A workload's name is the shape of `x`. The forward time at 64 channels is unsteady.
+    """
     table = measure_on_cpu(_warp_section)
     goals: list[tuple[str, float, str, float]] = [
         (f"{title}, {peer} / {ours}{which}", ratio, ">=", goal)

@@ -74,6 +74,7 @@ def _index_add(workload: Warp, inputs: Inputs) -> Runner:
 
 
 def splat() -> str:
+    """`splat`, beside the sum written with PyTorch's `index_add_` and with JAX's `.at[].add`."""
     sides = {name: ours(name) for name in ("ffi", "jnp")}
     table = Method().measure(
         workloads.WARPS, sides | {"index_add_": _index_add, ".at[].add": _at_add}
