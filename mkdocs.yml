@@ -26,6 +26,7 @@ nav:
       - layers.md
       - dcnv3-dcnv4.md
       - attention.md
+      - equinox.md
       - seeing.md
       - examples.md
   - Other frameworks:
