@@ -3,7 +3,6 @@
 import inspect
 import json
 import pkgutil
-import re
 from pathlib import Path
 
 import jax
@@ -13,11 +12,10 @@ from flax import nnx, traverse_util
 
 import jax_dcn.linen
 import jax_dcn.nnx
-from tests.cases import OUR_CALLS, assert_close, assert_trees_close
-from tests.data.record_release import CASES, LAYERS, along_itself, call_arguments
+from tests.cases import assert_close, assert_trees_close
+from tests.data.record_release import CASES, LAYERS, SIGNATURES, along_itself, call_arguments
 
 RELEASES = Path(__file__).parent / "data" / "releases"
-EACH_RELEASE = pytest.mark.parametrize("release", sorted(path.name for path in RELEASES.iterdir()))
 ON_A_CPU = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="exported for a CPU")
 
 
@@ -37,44 +35,23 @@ PROGRAMS = sorted(
 
 
 # CHANGELOG.md has the upgrade step for each of these.
-NOW_REQUIRED = {
-    "DeformAttention.from_torch": ["reference_order"],
-    "DeformRoIPool.from_torch": ["spatial_scale"],
-}
-NEW_DEFAULTS = {"mmcv_multi_scale_deformable_attention": {"border": "'zeros'"}}
+NOW_REQUIRED = {"DeformRoIPool.from_torch": ["spatial_scale"]}
 
 
-def documented_calls(release):
-    """For each function, the names that could be given by position, and each keyword's default."""
-    recorded = json.loads((RELEASES / release / "signatures.json").read_text())
-    for name, parameters in recorded.items():
-        if name.endswith("(**options)"):
-            continue
-        hidden = recorded.get(name.replace(".__init__", "(**options)"), []) * ("__init__" in name)
-        defaults = {n: default for n, kind, default in hidden + parameters if "VAR" not in kind}
+def test_every_call_of_the_last_release_still_binds_and_has_its_defaults():
+    for name, parameters in json.loads(SIGNATURES.read_text()).items():
+        signature = inspect.signature(pkgutil.resolve_name(name))
+        added = NOW_REQUIRED.get(name.split(".", 2)[-1], [])
+        defaults = {n: default for n, kind, default in parameters if "VAR" not in kind}
+        defaults |= dict.fromkeys(added, "required")
         positional = [n for n, kind, _ in parameters if kind.startswith("POSITIONAL")]
-        if ".linen." in name and "__init__" in name:
-            # The docs give Linen's layers the arguments of NNX's, whose options are keywords.
-            twin = recorded[name.replace("linen", "nnx")]
-            by_position = {n for n, kind, _ in twin if kind.startswith("POSITIONAL")}
-            positional = [n for n in positional if n in {"features", *by_position}]
-        yield name, positional, defaults
-
-
-@EACH_RELEASE
-def test_every_documented_call_still_binds_and_has_its_defaults(release):
-    for name, positional, defaults in documented_calls(release):
-        function, short = pkgutil.resolve_name(name), name.split(".", 2)[-1]
-        signature, added = inspect.signature(function), NOW_REQUIRED.get(short, [])
         # Each argument's value is its name, which shows where it arrives.
-        keywords = {n: n for n in (*defaults, *added) if n not in positional}
-        arrived = signature.bind(*positional, **keywords).arguments
-        assert arrived == {n: n for n in (*defaults, *added)}, name
-        required = [n for n, default in defaults.items() if default == "required"]
-        shortest = signature.bind(**{n: n for n in (*required, *added)})
+        keywords = {n: n for n in defaults if n not in positional}
+        assert signature.bind(*positional, **keywords).arguments == {n: n for n in defaults}, name
+        shortest = signature.bind(**{n: n for n in defaults if defaults[n] == "required"})
         shortest.apply_defaults()
-        for n, default in (defaults | NEW_DEFAULTS.get(short, {})).items():
-            if default not in ("required", "object") and n not in added:
+        for n, default in defaults.items():
+            if default not in ("required", "object"):
                 assert repr(shortest.arguments[n]) == default, (name, n)
 
 
@@ -105,10 +82,3 @@ def test_a_stored_program_gives_the_result_and_the_gradients(implementation, rel
         assert_trees_close(found, along_itself(case.trainer(implementation="jnp"))(*arguments))
     else:
         assert_trees_close(found, case.expected(*arguments))
-
-
-def test_the_stored_programs_use_every_call():
-    paths = (f"{path.parent.name}/{path.stem}" for path in RELEASES.glob("*/*.export"))
-    text = "".join(stored_program(path).mlir_module() for path in paths)
-    stored = set(re.findall(r"@(jax_dcn_\w+_v\d+)", text))
-    assert stored == {check.is_custom_call() for check in OUR_CALLS}

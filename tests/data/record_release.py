@@ -1,6 +1,7 @@
 """Records what a release promises: its signatures, parameter trees and exported programs.
 
-Run once for each release, from its checkout: `python -m tests.data.record_release FOLDER`.
+Run once for each release, from its checkout: `python -m tests.data.record_release FOLDER`. The
+signatures replace those of the release before, and the stored data goes into FOLDER, to stay.
 """
 
 import importlib
@@ -19,6 +20,7 @@ from jax import export
 from tests import native
 from tests.cases import Attention, Boxes, Case, Points, Pyramid, Splat, Spline, Transposed, Warp
 
+SIGNATURES = Path(__file__).with_name("signatures.json")
 MODULES = ("jax_dcn", "jax_dcn.compat", "jax_dcn.plot", "jax_dcn.nnx", "jax_dcn.linen")
 LAYERS = {
     "DeformConv": {"kernel_size": (3, 2), "offset_groups": 2, "strides": (1, 2)},
@@ -139,7 +141,7 @@ def main(folder):
     native.install()
     folder.mkdir(exist_ok=True)
     lines = [f"{json.dumps(name)}: {json.dumps(found)}" for name, found in signatures().items()]
-    (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    SIGNATURES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     np.savez_compressed(folder / "layers.npz", **_layers())
     for name, program in _programs():
         (folder / f"{name}.export").write_bytes(program)

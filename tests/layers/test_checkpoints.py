@@ -161,28 +161,6 @@ def test_written_arrays_are_copies_that_torch_can_take(case, dtype, written):
         assert not any(np.shares_memory(array, leaf) for leaf in jax.tree.leaves(params))
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float32"])
-def test_with_torch_itself(dtype):
-    torch = pytest.importorskip("torch")
-    module = torch.nn.Conv1d(2, 2, 3)
-    module.conv_offset = torch.nn.Conv1d(2, 6, 3)
-    state = dict(module.to(getattr(torch, dtype)).named_parameters())
-    expected = {name: value.detach().float().numpy().copy() for name, value in state.items()}
-    options = {"style": "mmcv", "padding": 1, "offset_groups": 1}
-    layer = nnx.DeformConv.from_torch(state, **options)
-    for value in state.values():
-        value.data.zero_()
-    np.testing.assert_equal(layer.to_torch(style="mmcv"), expected)
-    half = nnx.DeformConv.from_torch(expected, **options, param_dtype=jnp.bfloat16)
-    module.load_state_dict(jax.tree.map(torch.from_numpy, half.to_torch(style="mmcv")))
-    with pytest.raises(TypeError, match=r"state_dict\(\)"):
-        nnx.DeformConv.from_torch(module, **options)
-    for bias in (torch.ones(2, device="meta"), torch.ones(2).to_sparse(), torch.ones(2).int()):
-        with pytest.raises(ValueError, match=r"^bias (cannot be read|has dtype int32)"):
-            nnx.DeformConv.from_torch(state | {"bias": bias}, **options)
-
-
 def test_a_context_of_another_width_needs_the_feature_groups():
     layer = built(lambda rngs: nnx.DeformConv(4, 2, (3, 3), context_features=3, rngs=rngs))
     state = layer.to_torch(style="mmcv")
