@@ -2,7 +2,8 @@
 
 A rehearsal (xla_ffi/cpu/rehearsal.h) plans each call for any number of workers, and times its tasks
 one after another. A replay hands those tasks to the workers, and ends each loop with a barrier. It
-knows nothing of the memory and the caches that real cores would share.
+knows nothing of the memory and the caches that real cores would share. Only a build with
+`-Ccmake.define.JAX_DCN_SIMULATOR=ON`, such as that of `make bench`, times the tasks.
 """
 
 import collections
@@ -75,17 +76,22 @@ def rehearse(run: Callable[[], Any], counts: Sequence[int], rounds: int = 1) -> 
         [kernels.rehearse(count, lambda: jax.block_until_ready(run())) for count in counts]
         for _ in range(rounds)
     ]
+    if "events" not in takes[0][0]:
+        raise RuntimeError(
+            "These CPU kernels have no simulator. Use the environment of `make bench`, or install "
+            "with -Ccmake.define.JAX_DCN_SIMULATOR=ON."
+        )
     return [_best_of(each) for each in zip(*takes, strict=True)]
 
 
 def _best_of(takes: Sequence[Any]) -> Rehearsal:
-    orders = [[(what, workers) for what, workers, _ in events] for _, events in takes]
+    orders = [[(what, workers) for what, workers, _ in take["events"]] for take in takes]
     # XLA may start independent calls in either order, and only takes of one order compare.
     order = max(orders, key=orders.count)
     alike = [take for take, own in zip(takes, orders, strict=True) if own == order]
-    clocks = [[time for *_, time in events] for _, events in alike]
+    clocks = [[time for *_, time in take["events"]] for take in alike]
     steps = zip(order, np.diff(clocks, prepend=0).min(axis=0), strict=True)
-    return Rehearsal(alike[0][0], [_tasks(steps)[0] for _ in steps])
+    return Rehearsal(alike[0]["plans"], [_tasks(steps)[0] for _ in steps])
 
 
 def _tasks(steps: Iterator[tuple[tuple[str, int], float]]) -> list[Task]:

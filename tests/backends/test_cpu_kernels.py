@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jax_dcn
-from benchmarks import replay
 from tests import native
+from tests.backends.test_cpu_plans import plans_of
 from tests.cases import TOLERANCE, Attention, Boxes, Case, Warp, assert_trees_close, thorough
 
 pytestmark = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="needs a CPU as default")
@@ -72,8 +72,8 @@ def test_every_instruction_set(implementation, case):
             assert_trees_close(train(operands, cotangent), expected, TOLERANCE[case.dtype])
     finally:
         kernels.use_variant(0)
-    (rehearsal,) = replay.rehearse(lambda: train(operands, cotangent), [0])
-    assert all(plan["has_strips"] == (case.channels == STRIPS.channels) for plan in rehearsal.plans)
+    plans = plans_of(lambda: train(operands, cotangent), 0)
+    assert all(plan["has_strips"] == (case.channels == STRIPS.channels) for plan in plans)
 
 
 @pytest.mark.only("ffi")
@@ -133,8 +133,7 @@ def test_strips_with_tangents_and_a_shared_image(implementation):
         return jax.jit(jax.vmap(each, (None, 1)))(operands["x"], offsets)
 
     assert_trees_close(moved("ffi"), moved("jnp"))
-    (rehearsal,) = replay.rehearse(lambda: moved("ffi"), [0])
-    assert any(plan["has_strips"] for plan in rehearsal.plans)
+    assert any(plan["has_strips"] for plan in plans_of(lambda: moved("ffi"), 0))
 
 
 @pytest.mark.only("ffi")

@@ -39,11 +39,17 @@ def _on_all_workers(request):
     kernels.divide_small_calls(request.config.getoption("divide_small_calls"))
 
 
+def plans_of(run, workers):
+    """The plans of the calls that `run` makes on `workers`, where 0 is this machine's own."""
+    kernels = importlib.import_module("jax_dcn._cpu_kernels")
+    return kernels.rehearse(workers, lambda: jax.block_until_ready(run()))["plans"]
+
+
 def rehearsed(run, workers):
     """What `run` returns, and the plan with the most jobs."""
     found = []
-    (rehearsal,) = replay.rehearse(lambda: found.append(run()) or found, [workers])
-    plans = sorted(rehearsal.plans, key=lambda plan: plan["sections"] * plan["slices"])
+    plans = plans_of(lambda: found.append(run()) or found, workers)
+    plans.sort(key=lambda plan: plan["sections"] * plan["slices"])
     return found[0], plans[-1] if plans else None
 
 
@@ -154,8 +160,7 @@ def test_scattered_points_keep_within_the_memory_bound(implementation):
     operands["offsets"] = np.random.default_rng(0).uniform(0, 40, operands["offsets"].shape)
     arrays = (*operands.values(), case.cotangent())
     train = case.trainer()
-    (rehearsal,) = replay.rehearse(lambda: train(operands, case.cotangent()), [64])
-    _, of_points, of_image = rehearsal.plans
+    _, of_points, of_image = plans_of(lambda: train(operands, case.cotangent()), 64)
     assert of_points["sections"] == 64
     assert 0 < of_image["apart_bytes"] <= 1000 + sum(array.nbytes for array in arrays)
     checked_plans(case, offsets=operands["offsets"])

@@ -14,8 +14,8 @@ namespace py = pybind11;
 using namespace py::literals;
 using jax_dcn::cpu::Rehearsal;
 
-// Returns the plans and the events of the calls that `run` makes. It must wait for them all.
-py::tuple rehearse(int workers, const py::function& run) {
+// Returns what was recorded of the calls that `run` makes. It must wait for them all.
+py::dict rehearse(int workers, const py::function& run) {
   Rehearsal rehearsal(workers);
   run();
   rehearsal.stop();
@@ -27,7 +27,11 @@ py::tuple rehearse(int workers, const py::function& run) {
                           "bundle_groups"_a = plan.bundle_groups, "has_strips"_a = plan.has_strips,
                           "has_planes"_a = plan.has_planes));
   }
-  return py::make_tuple(plans, rehearsal.events);
+  py::dict recorded("plans"_a = plans);
+#ifdef JAX_DCN_SIMULATOR
+  recorded["events"] = rehearsal.events;
+#endif
+  return recorded;
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // For tests and benchmarks: calls are planned for any number of workers, but run on one thread,
-// which records their plans and when each task ends.
+// which records their plans. The benchmark's build also records when each task ends, from which
+// benchmarks/replay.py simulates many cores.
 #pragma once
 
 #include <atomic>
@@ -15,10 +16,6 @@ namespace jax_dcn::cpu {
 
 class Rehearsal {
  public:
-  // What happened, the workers of a loop that began, and the time in seconds. A call and a loop
-  // begin with their name, and end with "end". A task of the innermost loop ends with "task".
-  using Event = std::tuple<const char*, int, double>;
-
   // Lives as long as a call does. Rehearsed calls take turns, so that their events do not mix.
   class Call {
    public:
@@ -51,14 +48,21 @@ class Rehearsal {
     while (running_calls_ > 0) std::this_thread::yield();
   }
 
+  const int workers;
+  std::vector<Plan> plans;
+
+#ifdef JAX_DCN_SIMULATOR
+  // What happened, the workers of a loop that began, and the time in seconds. A call and a loop
+  // begin with their name, and end with "end". A task of the innermost loop ends with "task".
+  std::vector<std::tuple<const char*, int, double>> events;
+
   void record(const char* what, int loop_workers = 0) {
     const auto now = std::chrono::steady_clock::now().time_since_epoch();
     events.emplace_back(what, loop_workers, std::chrono::duration<double>(now).count());
   }
-
-  const int workers;
-  std::vector<Plan> plans;
-  std::vector<Event> events;
+#else
+  void record(const char*, int = 0) {}
+#endif
 
  private:
   static inline std::atomic<Rehearsal*> current_{nullptr};
