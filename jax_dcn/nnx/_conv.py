@@ -127,8 +127,8 @@ class DeformConv(nnx.Module, ConvOptions):
         forward.check(self)
         self.kernel, self.bias = _kernel_and_bias(self, kernel_metadata, bias_metadata, rngs)
         self._has_default_predictor = self.predictor is None
+        default = forward.default_predictor(self, self._predictor_inputs)
         if self._has_default_predictor:
-            default = forward.default_predictor(self, self._predictor_inputs)
             self.predictor = nnx.data(build(default, rngs))
         forget_initialisers(self)
 
@@ -341,8 +341,8 @@ class DeformConvTranspose(nnx.Module, TransposeOptions):
         transposed.check(self)
         self.kernel, self.bias = _kernel_and_bias(self, kernel_metadata, bias_metadata, rngs)
         self._has_default_predictor = self.predictor is None
+        default = transposed.default_predictor(self, self.in_features)
         if self._has_default_predictor:
-            default = transposed.default_predictor(self, self.in_features)
             self.predictor = nnx.data(build(default, rngs))
         forget_initialisers(self)
 

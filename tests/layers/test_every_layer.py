@@ -398,6 +398,13 @@ def test_nothing_is_sown_unless_it_is_asked_for(name):
     assert [*jax.eval_shape(lambda: twin.init(jax.random.key(0), *inputs))] == ["params"]
 
 
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_that_is_changed_on_an_nnx_layer_takes_effect(name):
+    layer, inputs = twins(name)[0], inputs_of(name)
+    layer.workspace_bytes = 4321
+    assert "4321" in str(jax.make_jaxpr(lambda: layer(*inputs))())
+
+
 def test_initialisers_and_lists_leave_no_trace_in_an_nnx_graph():
     other = {"kernel_init": nnx.initializers.normal(), "kernel_size": np.array([3])}
     for name in ("DeformConv", "DCNv4"):
