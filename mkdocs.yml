@@ -20,11 +20,14 @@ nav:
   - Operators:
       - semantics.md
       - sampling.md
+      - recipes.md
       - roi.md
       - transposed.md
   - Layers:
       - layers.md
       - dcnv3-dcnv4.md
+      - attention.md
+      - equinox.md
       - seeing.md
       - examples.md
   - Other frameworks:

@@ -9,32 +9,15 @@ from jax.typing import ArrayLike
 
 from jax_dcn._checks.arguments import PerAxis
 from jax_dcn._layers.common import Params, Prediction
-from jax_dcn._layers.roi import checkpoint
-from jax_dcn._layers.roi.forward import PoolSettings
-from jax_dcn._layers.roi.options import PoolOptions
+from jax_dcn._layers.options import PoolOptions
+from jax_dcn._layers.roi import checkpoint, forward
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
-from jax_dcn.linen._layer import Layer
+from jax_dcn.linen._layer import from_loaded, make_options_hashable, sower
+from jax_dcn.linen._sublayers import build_all
 
 
-class DeformRoIPool(Layer, PoolOptions, kw_only=True):
-    """The Linen twin of `jax_dcn.nnx.DeformRoIPool`, with the same keywords and parameter tree.
-
-    Args:
-        features: The channels of `x`, and of the result.
-        output_size: A tuple, with the number of bins on each of 1, 2 or 3 spatial axes.
-        spatial_scale: As in `jax_dcn.roi_align`.
-        sampling_ratio: As in `jax_dcn.roi_align`.
-        aligned: As in `jax_dcn.roi_align`.
-        hidden_features: The width of the predictors' hidden layers.
-        offset_scale: Turns a prediction into a fraction of the box's size, as MMCV's `gamma` does.
-        modulated: Multiplies each bin by a predicted sigmoid (DCNv2), which starts at 0.5.
-        dtype: The dtype of the computation and the result. By default, it follows the inputs and
-            the parameters. Positions and their weights are always computed in float32 or better.
-        param_dtype: The dtype of the parameters.
-        precision: The precision of the matrix products.
-        implementation: As in `jax_dcn.deform_conv`.
-        workspace_bytes: As in `jax_dcn.deform_conv`.
-        reproducible: As in `jax_dcn.deform_conv`.
+class DeformRoIPool(nn.Module, PoolOptions, kw_only=True):
+    """`jax_dcn.nnx.DeformRoIPool` for Linen, with the same arguments and parameter tree.
 
     Examples:
         >>> import jax
@@ -46,9 +29,10 @@ class DeformRoIPool(Layer, PoolOptions, kw_only=True):
         ['offset_head', 'offset_hidden_0', 'offset_hidden_1']
     """
 
-    @property
-    def _settings(self) -> PoolSettings:
-        return PoolSettings.of(vars(self))
+    def __post_init__(self) -> None:
+        make_options_hashable(self)
+        forward.check(self)
+        super().__post_init__()
 
     @nn.compact
     def __call__(self, x: ArrayLike, boxes: ArrayLike) -> jax.Array:
@@ -70,7 +54,7 @@ class DeformRoIPool(Layer, PoolOptions, kw_only=True):
             >>> layer.apply(layer.init(jax.random.key(0), *inputs), *inputs).shape
             (1, 2, 2, 3)
         """
-        return self._settings.pool(self._layers(), x, boxes, self._sower())
+        return forward.apply(self, build_all(forward.sublayers(self)), x, boxes, sower(self))
 
     @nn.compact
     def predict(self, x: ArrayLike, boxes: ArrayLike) -> Prediction:
@@ -94,7 +78,7 @@ class DeformRoIPool(Layer, PoolOptions, kw_only=True):
             >>> layer.apply(variables, *inputs, method="predict")[0].shape
             (1, 2, 2, 2)
         """
-        return self._settings.predict(self._layers(), x, boxes)
+        return forward.predict(self, build_all(forward.sublayers(self)), x, boxes)
 
     @classmethod
     def from_torch(
@@ -103,7 +87,7 @@ class DeformRoIPool(Layer, PoolOptions, kw_only=True):
         prefix: str = "",
         *,
         output_size: PerAxis,
-        spatial_scale: float = 1.0,
+        spatial_scale: float,
         sampling_ratio: int | None = None,
         ignore: Ignore = (),
         **options: Any,
@@ -114,11 +98,12 @@ class DeformRoIPool(Layer, PoolOptions, kw_only=True):
             state: A mapping of names to tensors or arrays, or an open safetensors file.
             prefix: The module's name in `state`.
             output_size: The original's number of bins, which a checkpoint does not record.
-            spatial_scale: The original's scale. Pass its `gamma` as the option `offset_scale`.
+            spatial_scale: One over the stride of the map that it pools, which a checkpoint does not
+                record either.
             sampling_ratio: The original's ratio. The default, like MMCV's, is adaptive.
             ignore: Names or patterns, such as `"norm.*"`, of keys to leave out. Any other key under
                 `prefix` that is not read is an error.
-            **options: Further arguments of the constructor.
+            **options: Further arguments of the constructor. MMCV's `gamma` is `offset_scale`.
 
         Returns:
             The layer and its parameters, which are copies.
@@ -129,13 +114,13 @@ class DeformRoIPool(Layer, PoolOptions, kw_only=True):
             >>> shapes = {"offset_fc.0": (5, 12), "offset_fc.2": (5, 5), "offset_fc.4": (8, 5)}
             >>> state = {f"{name}.weight": jnp.zeros(shape) for name, shape in shapes.items()}
             >>> state |= {f"{name}.bias": jnp.zeros(shape[0]) for name, shape in shapes.items()}
-            >>> layer, params = DeformRoIPool.from_torch(state, output_size=2)
+            >>> layer, params = DeformRoIPool.from_torch(state, output_size=2, spatial_scale=0.25)
             >>> layer.features, layer.modulated
             (3, False)
         """
         options |= {"output_size": output_size, "spatial_scale": spatial_scale}
         options["sampling_ratio"] = sampling_ratio
-        return cls._from_loaded(checkpoint.load(Checkpoint(state, prefix, ignore), options))
+        return from_loaded(cls, checkpoint.load(Checkpoint(state, prefix, ignore), options))
 
     @nn.nowrap
     def to_torch(self, params: Mapping[str, Any], prefix: str = "") -> Written:
@@ -158,4 +143,4 @@ class DeformRoIPool(Layer, PoolOptions, kw_only=True):
             >>> layer.to_torch(params, "pool")["pool.offset_fc.4.weight"].shape
             (8, 5)
         """
-        return checkpoint.save(self._settings, nn.unbox(params), prefix)
+        return checkpoint.save(self, nn.unbox(params), prefix)

@@ -1,4 +1,4 @@
-"""Where the samples lie, in ONNX operators. `_backends.locate` has the same rules."""
+"""Where the samples lie, in ONNX operators. `_geometry` has the same rules."""
 
 import math
 from collections.abc import Iterator

@@ -39,7 +39,7 @@ LOADING = {
     "DCNv3": {"offset_scale": 1.0, "kernel_size": (3,)},
     "DCNv4": {"offset_scale": 1.0, "kernel_size": (3,)},
     "DeformAttention": POINTS | {"reference_order": "yx"},
-    "DeformRoIPool": {"output_size": (2, 1), "sampling_ratio": 2},
+    "DeformRoIPool": {"output_size": (2, 1), "spatial_scale": 1.0, "sampling_ratio": 2},
 }
 PREDICTORS = {
     "DeformConv": {"predictor"},
@@ -396,6 +396,13 @@ def test_nothing_is_sown_unless_it_is_asked_for(name):
     jax.eval_shape(lambda: layer(*inputs))
     assert nnx.graphdef(layer) == before
     assert [*jax.eval_shape(lambda: twin.init(jax.random.key(0), *inputs))] == ["params"]
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_option_that_is_changed_on_an_nnx_layer_takes_effect(name):
+    layer, inputs = twins(name)[0], inputs_of(name)
+    layer.workspace_bytes = 4321
+    assert "4321" in str(jax.make_jaxpr(lambda: layer(*inputs))())
 
 
 def test_initialisers_and_lists_leave_no_trace_in_an_nnx_graph():
