@@ -1,12 +1,9 @@
 """What the benchmark needs of an implementation, and the ones that run on JAX."""
 
-import contextlib
 import dataclasses
 import math
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -36,13 +33,6 @@ class Runner:
 
 # Takes one kind of workload, and returns None for one that it does not support.
 Contender = Callable[[Any, Inputs], Runner | None]
-
-
-@contextlib.contextmanager
-def by_default(implementation: str) -> Iterator[None]:
-    """For tracing the stand-ins, which have no such option."""
-    with mock.patch.dict(os.environ, JAX_DCN_IMPLEMENTATION=implementation):
-        yield
 
 
 def jax_runner(function: Callable[..., jax.Array], inputs: Inputs, dtype: str) -> Runner:

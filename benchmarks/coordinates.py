@@ -11,10 +11,10 @@ import scipy.ndimage
 from jax.scipy import ndimage
 
 from benchmarks import report
-from benchmarks.contender import Contender, Runner, by_default, jax_runner
+from benchmarks.contender import Contender, Runner, jax_runner
 from benchmarks.measure import Method, mean_ratio, ratios
 from benchmarks.workloads import Inputs, off_the_kinks
-from jax_dcn import compat
+from jax_dcn import compat, default_implementation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +23,14 @@ class Resampling:
 
     shape: tuple[int, ...]
     order: int
+    mode: str = "constant"
 
     @property
     def name(self) -> str:
-        return f"{'x'.join(map(str, self.shape))}, order {self.order}"
+        return f"{'x'.join(map(str, self.shape))}, order {self.order}, {self.mode}"
+
+    def call(self, interpolate: Callable[..., Any], x: jax.Array, coordinates: Any) -> jax.Array:
+        return interpolate(x, coordinates, self.order, self.mode)
 
     def inputs(self) -> Inputs:
         random = np.random.default_rng(0)
@@ -36,15 +40,36 @@ class Resampling:
         return {"x": x, "coordinates": at, "cotangent": cotangent}
 
 
+@dataclasses.dataclass(frozen=True)
+class Mapped:
+    """50,000 points of 64x64, under `vmap` over the channels or else over the points."""
+
+    channels: int | None
+
+    @property
+    def name(self) -> str:
+        return f"vmap over {self.channels} channels" if self.channels else "vmap over points"
+
+    def call(self, interpolate: Callable[..., Any], x: jax.Array, coordinates: Any) -> jax.Array:
+        axes = (-1, None) if self.channels else (None, -1)
+        return jax.vmap(functools.partial(interpolate, order=1), axes, -1)(x, coordinates)
+
+    def inputs(self) -> Inputs:
+        random, tail = np.random.default_rng(0), (self.channels,) if self.channels else ()
+        shapes = {"x": (64, 64, *tail), "cotangent": (50_000, *tail)}
+        arrays = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+        at = off_the_kinks(random.uniform(-1, 64, (2, 50_000)))
+        return arrays | {"coordinates": at.astype(np.float32)}
+
+
+MODES = ("constant", "nearest", "wrap", "mirror", "reflect")
 RESAMPLINGS = [Resampling(shape, order) for order in (1, 3) for shape in ((1024,) * 2, (128,) * 3)]
 
 
 def on_jax(interpolate: Callable[..., jax.Array], implementation: str = "jnp") -> Contender:
-    def prepare(workload: Resampling, inputs: Inputs) -> Runner:
-        def function(x: jax.Array, coordinates: Any) -> jax.Array:
-            return interpolate(x, coordinates, workload.order)
-
-        with by_default(implementation):
+    def prepare(workload: Resampling | Mapped, inputs: Inputs) -> Runner:
+        function = functools.partial(workload.call, interpolate)
+        with default_implementation(implementation):
             return jax_runner(function, inputs, "float32")
 
     return prepare
@@ -83,3 +108,16 @@ def map_coordinates() -> str:
         ("Order 3, forward, SciPy / ffi", mean_ratio(cubic, "SciPy", "ffi", "forward"), ">=", 3)
     ]
     return f"{report.targets(goals)}\n\n{report.times(linear | cubic)}"
+
+
+def forward() -> str:
+    """`compat.map_coordinates` beside JAX's own, in every mode and under `vmap`."""
+    sides = {name: on_jax(compat.map_coordinates, name) for name in ("ffi", "jnp")}
+    sides["JAX"] = on_jax(ndimage.map_coordinates)
+    plain = [Resampling((1024, 1024), order, mode) for order in (0, 1) for mode in MODES]
+    tables = [Method().measure(shapes, sides) for shapes in (plain, map(Mapped, (3, 128, None)))]
+    goals = [
+        (f"Forward, JAX / jnp, worst {what}", min(ratios(table, "JAX", "jnp", "forward")), ">=", 1)
+        for what, table in zip(("order and mode", "vmap"), tables, strict=True)
+    ]
+    return f"{report.targets(goals)}\n\n{report.times(tables[0] | tables[1])}"

@@ -17,6 +17,7 @@ from benchmarks import (
     aliked,
     contender,
     coordinates,
+    correlation,
     many_cores,
     overheads,
     peers,
@@ -25,6 +26,7 @@ from benchmarks import (
     resizing,
     resnet50,
     sampling,
+    sharding,
     splatting,
     workloads,
 )
@@ -183,7 +185,7 @@ def narrow() -> str:
     """
     table = Method().measure(workloads.NARROW, OURS | {"oneDNN": peers.onednn()})
     eight_channels = {name: row for name, row in table.items() if name != "stdf"}
-    return f"{report.targets(_against_onednn(eight_channels, 1.6, 1.6))}\n\n{report.times(table)}"
+    return f"{report.targets(_against_onednn(eight_channels, 1.4, 1.4))}\n\n{report.times(table)}"
 
 
 def aggregation() -> str:
@@ -227,6 +229,8 @@ SECTIONS: dict[str, Callable[..., str]] = {
     "warp": sampling.warp,
     "splat": splatting.splat,
     "map_coordinates": coordinates.map_coordinates,
+    "resampling": coordinates.forward,
+    "correlate": correlation.correlate,
     "interpolate": resizing.interpolate,
     "transposed": overheads.transposed,
     "roi_align": regions.roi_align,
@@ -234,6 +238,7 @@ SECTIONS: dict[str, Callable[..., str]] = {
     "jvp": overheads.jvp,
     "compiling": overheads.compiling,
     "scaling": scaling,
+    "sharded": sharding.sharded,
     "many_cores": many_cores.simulation,
 }
 

@@ -102,6 +102,7 @@ class Method:
     # The relative error allowed, by contender and array.
     tolerance: Callable[[str, str], float] = lambda contender, array: 1e-4
     seconds: float = 0.2  # For each contender, mode and round.
+    rounds: int = ROUNDS
     # On a GPU, calls are queued several at a time, so that waiting for the host is not timed.
     calls: int = 1
     on_device: bool = False
@@ -145,7 +146,7 @@ class Method:
         runners = self._checked(shape, prepared)
         figures = {name: Figures() for name in runners}
         # In rounds, so that a slow spell of the machine does not fall on one contender.
-        for _, (name, runner) in itertools.product(range(ROUNDS), runners.items()):
+        for _, (name, runner) in itertools.product(range(self.rounds), runners.items()):
             time.sleep(self.seconds / 3)  # The previous library's threads may still be spinning.
             for mode in ("forward", "train"):
                 if function := getattr(runner, mode):

@@ -10,7 +10,7 @@ import numpy as np
 
 import jax_dcn
 from benchmarks import peers, report
-from benchmarks.contender import Contender, Runner, by_default, jax_runner
+from benchmarks.contender import Contender, Runner, jax_runner
 from benchmarks.measure import Method, Table, mean_ratio
 from benchmarks.workloads import Inputs
 from jax_dcn import compat
@@ -85,7 +85,7 @@ def _on_jax(function: Callable[..., jax.Array], inputs: Inputs, implementation: 
     def fixed_boxes(boxes: jax.Array, **maps: jax.Array) -> jax.Array:
         return function(maps, jax.lax.stop_gradient(boxes))
 
-    with by_default(implementation):
+    with jax_dcn.default_implementation(implementation):
         return jax_runner(fixed_boxes, inputs, "float32")
 
 

@@ -170,11 +170,11 @@ def training_step() -> str:
     """A training step of ResNet-50, with DCNv2 in the last three stages.
 
     Beside it are the same network in PyTorch with torchvision, and our own with plain convolutions.
-    A round holds a single step, so these times are the least certain.
+    They take turns for fifteen steps each.
     """
     # Among millions of ReLUs and samples, rounding puts a few on the other side of a kink, where
     # the value is the same and the gradient is not.
-    method = Method(tolerance=lambda _, array: 1e-4 if array == "logits" else 2e-2)
+    method = Method(tolerance=lambda _, array: 1e-4 if array == "logits" else 2e-2, rounds=15)
     table = measure_on_cpu(_section, method)
     times = {name: figures.forward for name, figures in table[Step().name].items()}
     pytorch = min(times[name] for name in peers.TORCH_LAYOUTS)

@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
@@ -100,7 +98,7 @@ def _roi_align() -> Case:
 
 def _ours(implementation: str) -> Contender:
     def prepare(case: Case, inputs: Inputs) -> Runner:
-        with mock.patch.dict(os.environ, JAX_DCN_IMPLEMENTATION=implementation):
+        with jax_dcn.default_implementation(implementation):
             return jax_runner(jax_view(case.replacement or case.function), inputs, "float32")
 
     return prepare

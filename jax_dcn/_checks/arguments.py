@@ -1,5 +1,7 @@
 """Turns the static arguments that users write into a `Window` and a `Spec`."""
 
+import math
+import numbers
 import operator
 import os
 from collections.abc import Collection, Sequence
@@ -63,6 +65,10 @@ def integer(name: str, value: Any, minimum: int | None = 1) -> int:
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} has the value {number}; expected at least {minimum}.")
     return number
+
+
+def is_finite_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def is_sequence(value: Any) -> bool:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import importlib.util
-import math
-import numbers
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -70,7 +68,7 @@ def check_divides(name: str, groups: int, channels: int, what: str) -> None:
 
 
 def check_finite(name: str, value: float) -> None:
-    if not is_finite_number(value):
+    if not _arguments.is_finite_number(value):
         raise ValueError(f"{name} is {value!r}; expected a finite number.")
 
 
@@ -102,10 +100,6 @@ def check_channels(name: str, array: jax.Array, channels: int, rank: int) -> Non
             f"{name} has shape {array.shape}; this layer expects (*batch, *space, {channels})."
             + f" It looks channels-first: use jnp.moveaxis({name}, 1, -1)." * first
         )
-
-
-def is_finite_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def sequences_as_tuples(layer: Options) -> Arguments:

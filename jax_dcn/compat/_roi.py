@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_dcn._checks.arguments import Options, PerAxis, integer, is_sequence
+from jax_dcn._checks.arguments import Options, PerAxis, integer, is_finite_number, is_sequence
 from jax_dcn._checks.operands import float_array, require_static
 from jax_dcn._core.mesh import on_any_mesh
-from jax_dcn._layers.common import is_finite_number
 from jax_dcn._ops.roi import Pooling, checked_maps
 from jax_dcn._static.sizes import wide_dtype
 

@@ -28,7 +28,7 @@ def check(layer: AnyConv) -> None:
 
 
 def check_bound(name: str, bound: float | None) -> None:
-    if bound is not None and not (common.is_finite_number(bound) and bound > 0):
+    if bound is not None and not (_arguments.is_finite_number(bound) and bound > 0):
         raise ValueError(f"{name} is {bound!r}; expected a positive number, or None.")
 
 
