@@ -1,5 +1,9 @@
 """Our operators for PyTorch models that torchax runs on JAX."""
 
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
 import jax
 
 from jax_dcn import compat
@@ -8,7 +12,8 @@ try:
     import torch
     import torchax
     import torchvision  # noqa: F401  # Importing it defines `torch.ops.torchvision`.
-    from torchax.interop import torch_view
+    from torchax.interop import call_jax
+    from torchax.ops import ops_registry
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f'jax_dcn.torchax needs {error.name}. Install the extra: pip install ".[torchax]"',
@@ -25,9 +30,10 @@ _PADDING_MODES = ("zeros", "border", "reflection")
 def register() -> None:
     """Gives torchax our `deform_conv2d`, `roi_align` and `grid_sample`.
 
-    It changes `torchax.default_env()` for the rest of the process, so call it before a model is
-    traced. Calling it again does no harm, and tensors that are not torchax's stay with PyTorch.
+    It changes `torchax.default_env()` and `torchax.export` for the rest of the process, so call it
+    before a model is traced. Calling it again does no harm, and plain tensors stay with PyTorch.
     The environment variable `JAX_DCN_IMPLEMENTATION` chooses the operators' implementation.
+    Gradients are taken with JAX, and PyTorch's `backward()` raises where it meets these operators.
 
     Returns:
         `None`.
@@ -41,14 +47,39 @@ def register() -> None:
         >>> jax.jit(apply)(state, (row, box)).tolist()
         [[[[2.0]]]]
     """
-    definitions = {
-        torch.ops.torchvision.deform_conv2d.default: _deform_conv2d,
-        torch.ops.torchvision.roi_align.default: _roi_align,
-        torch.ops.aten.grid_sampler_2d.default: _grid_sampler,
-        torch.ops.aten.grid_sampler_3d.default: _grid_sampler,
-    }
-    for operator, definition in definitions.items():
-        torchax.default_env().override_op_definition(operator, torch_view(definition))
+    aten, vision = torch.ops.aten, torch.ops.torchvision
+    missing = {vision.deform_conv2d.default: _deform_conv2d, vision.roi_align.default: _roi_align}
+    # Under `torch.inference_mode()`, the first of these arrives before a rank has been chosen.
+    samplers = aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d
+    override = torchax.default_env().override_op_definition
+    for operator, definition in (
+        missing | {one.default: _grid_sampler for one in samplers}
+    ).items():
+        override(operator, functools.partial(_WithoutBackward.apply, definition))
+    for operator in (aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward):
+        override(operator.default, _WithoutBackward.backward)
+    # `torchax.export` reads only this table, and has taken `grid_sample` apart by then.
+    for operator, definition in missing.items():
+        if operator not in ops_registry.all_aten_ops:
+            ops_registry.register_torch_dispatch_op(operator, definition)
+
+
+class _WithoutBackward(torch.autograd.Function):
+    """Keeps a call in PyTorch's graph, without which `backward()` would skip it in silence.
+
+    Giving the gradient would only hide the next fault, since it skips torchax's own `linear`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, definition: Callable[..., jax.Array], *arguments: Any) -> torch.Tensor:
+        return call_jax(definition, *arguments)
+
+    @staticmethod
+    def backward(*_: Any) -> NoReturn:
+        raise NotImplementedError(
+            "PyTorch's backward() does not pass through jax_dcn's operators on torchax. Take "
+            "gradients with JAX, as with jax.grad of the function from torchax.extract_jax."
+        )
 
 
 # Each of these has the arguments of the operator's schema, which differ from its Python function's.

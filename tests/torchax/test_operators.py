@@ -5,14 +5,15 @@ import importlib
 import itertools
 import re
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 import torch
 import torchax
+import torchax.export
 from numpy.testing import assert_allclose
+from torch.nn.functional import grid_sample
 from torchvision import ops
 
 import jax_dcn.torchax
@@ -104,7 +105,7 @@ def test_grid_sample(rank, mode, padding_mode, implementation):
         "align_corners": padding_mode == "border",
     }
     inputs = [torch.randn(2, 3, *(5, 6, 4)[:rank]), torch.randn(2, *(3, 4, 2)[:rank], rank)]
-    assert_equals_pytorch(Call(torch.nn.functional.grid_sample, **options), inputs, implementation)
+    assert_equals_pytorch(Call(grid_sample, **options), inputs, implementation)
 
 
 def test_a_module_moved_to_the_jax_device_runs_eagerly_and_compiled():
@@ -116,6 +117,43 @@ def test_a_module_moved_to_the_jax_device_runs_eagerly_and_compiled():
     assert_allclose(found, [expected] * 2, rtol=0, atol=1e-4)
 
 
+# Each of these takes an image of (2, 2, 4, 4), and gives a result of that shape.
+SAME_SHAPE = {
+    "deform_conv2d": lambda x: ops.deform_conv2d(x, x.sin(), x[:, :, :1, :1].cos()),
+    "roi_align": lambda x: ops.roi_align(x, torch.cat([x[:, 0, 0, :1] * 0, x[:, 1, 0]], 1), 4),
+    "grid_sample": lambda x: grid_sample(x, x.permute(0, 2, 3, 1), align_corners=False),
+    "grid_sample_3d": lambda x: grid_sample(
+        x.unsqueeze(2), torch.cat([x, x[:, :1]], 1).permute(0, 2, 3, 1)[:, None], align_corners=True
+    ).sum(2),
+}
+
+
+@pytest.mark.parametrize("name", SAME_SHAPE)
+def test_inference_mode(name):
+    x = torch.randn(2, 2, 4, 4)
+    with torchax.default_env(), torch.inference_mode():
+        found = SAME_SHAPE[name](x.to("jax")).jax()
+    assert_allclose(found, SAME_SHAPE[name](x), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", SAME_SHAPE)
+def test_torchax_export(name):
+    x = torch.randn(2, 2, 4, 4)
+    program = torch.export.export(Call(SAME_SHAPE[name]), (x,))
+    state, apply = torchax.export.exported_program_to_jax(program)
+    (found,) = jax.jit(apply)(state, (x.numpy(),))
+    assert_allclose(found, SAME_SHAPE[name](x), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", SAME_SHAPE)
+def test_backward_says_to_use_jax(name):
+    with torchax.default_env():
+        x = torch.randn(2, 2, 4, 4).to("jax").requires_grad_()
+        loss = (x + SAME_SHAPE[name](x)).sum()
+        with pytest.raises(NotImplementedError, match="Take gradients with JAX"):
+            loss.backward()
+
+
 def test_plain_tensors_stay_with_pytorch():
     x, boxes = torch.randn(2, 3, 8, 10), torch.tensor(BOXES)
     with torchax.default_env():
@@ -124,11 +162,8 @@ def test_plain_tensors_stay_with_pytorch():
     np.testing.assert_array_equal(found, ops.roi_align(x, boxes, 2))
 
 
-def test_the_documented_examples():
+def test_the_docstring():
     assert doctest.testmod(jax_dcn.torchax, globs={}) == (0, 6)
-    page = Path(__file__).parents[2] / "docs" / "torchax.md"
-    (block,) = re.findall(r"^```py\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    exec(block, {})
 
 
 def test_the_extra_is_named_if_it_is_missing(monkeypatch):

@@ -15,40 +15,7 @@ from numpy.testing import assert_allclose
 from skimage import data
 
 from flax_examples import rt_detr
-
-
-def tiny_model(**options):
-    torch.manual_seed(0)
-    backbone = transformers.RTDetrResNetConfig(
-        embedding_size=8,
-        hidden_sizes=[8] * 4,
-        depths=[1] * 4,
-        layer_type="basic",
-        out_indices=[2, 3, 4],
-    )
-    widths = dict.fromkeys(
-        ["d_model", "encoder_hidden_dim", "encoder_ffn_dim", "decoder_ffn_dim"], 16
-    )
-    config = transformers.RTDetrConfig(
-        backbone_config=backbone,
-        encoder_in_channels=[8] * 3,
-        decoder_in_channels=[16] * 3,
-        encoder_attention_heads=2,
-        decoder_attention_heads=2,
-        decoder_layers=2,
-        num_queries=6,
-        num_labels=3,
-        **widths,
-        **options,
-    )
-    model = transformers.RTDetrForObjectDetection(config).eval()
-    # The initial weights are so small that neither the image nor the attention would matter.
-    for name, parameter in model.named_parameters():
-        if parameter.ndim > 1:
-            torch.nn.init.normal_(parameter, 0, parameter[0].numel() ** -0.5)
-        elif name.endswith("weight"):
-            torch.nn.init.uniform_(parameter, 1.25, 1.5)
-    return model
+from tests.torchax.tiny import tiny_model
 
 
 def test_results_equal_pytorchs(implementation):
