@@ -29,7 +29,7 @@ def read_photograph(path: Path, max_size: float = math.inf) -> Photograph:
     if pixels.dtype.kind != "u":
         raise ValueError(f"{path} has pixels of {pixels.dtype}; expected 8 to 16 unsigned bits.")
     # Cameras store 10, 12 or 14 bits in files of 16, so the brightest value tells the depth.
-    pixels = (pixels >> max(int(pixels.max()).bit_length() - 8, 0)).astype(np.uint8)
+    pixels = np.right_shift(pixels, max(int(pixels.max()).bit_length() - 8, 0)).astype(np.uint8)
     own_size = np.array(pixels.shape[1::-1])
     size = np.maximum(np.rint(own_size * min(1, max_size / own_size.max())), 1).astype(int)
     shrunk = cv2.resize(pixels, size.tolist(), interpolation=cv2.INTER_AREA)

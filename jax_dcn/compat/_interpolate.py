@@ -139,7 +139,7 @@ def _for_each_axis(name: str, value: Any, space: tuple[int, ...]) -> tuple[Any, 
 
 def _sizes_and_scales(
     space: tuple[int, ...], size: Any, scale_factor: Any
-) -> tuple[Sequence[int], Sequence[float | None]]:
+) -> tuple[Sequence[Any], Sequence[float | None]]:
     if (size is None) == (scale_factor is None):
         raise ValueError("Pass exactly one of size and scale_factor.")
     scales: Sequence[float | None] = [None] * len(space)
