@@ -78,7 +78,7 @@ def check_agreement(
     label: str, found: Inputs, reference: Inputs, tolerance: Callable[[str], float]
 ) -> None:
     for name, array in found.items():
-        error = np.linalg.norm(array - reference[name]) / np.linalg.norm(reference[name])
+        error = np.linalg.norm(array - reference[name]) / (np.linalg.norm(reference[name]) or 1)
         if tolerance(name) < math.inf and not error <= tolerance(name):
             raise ValueError(f"{label} disagrees on {name}: the relative error is {error:.1e}")
 

@@ -5,7 +5,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -131,6 +131,13 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, term: Term) -> tupl
     return results, [functools.reduce(jnp.add, [p[r] for p in parts]) for r in term.output_roles]
 
 
+def _is_linear_in(roles: Collection[str], operands: Collection[str]) -> bool:
+    """Whether `roles` are all the operands of one kind, in which the operator is linear."""
+    kinds = set(map(kind, roles))
+    alike = {role for role in operands if kind(role) in kinds}
+    return len(kinds) == 1 and traits(*kinds).is_linear and set(roles) == alike
+
+
 def _transpose(cotangents: Sequence[Any], *args: Any, term: Term) -> list[Any]:
     """Transposes a term by changing which of its factors is missing (see `_static.term`).
 
@@ -141,9 +148,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, term: Term) -> list[Any]:
     unknown = [[role for role in some if ad.is_undefined_primal(some[role])] for some in inputs]
     index, *others = [i for i, roles in enumerate(unknown) if roles]
     wanted = {role: inputs[index][role].aval for role in unknown[index]}
-    first = next(iter(wanted))
-    alike = {role for role in inputs[0] if kind(role) == kind(first)}
-    if others or (index == 0 and not (traits(first).is_linear and set(wanted) == alike)):
+    if others or (index == 0 and not _is_linear_in(wanted, inputs[0])):
         names = " and ".join(role for roles in unknown for role in roles)
         raise TypeError(
             f"Cannot transpose with respect to {names}: the operator is "
@@ -157,8 +162,8 @@ def _transpose(cotangents: Sequence[Any], *args: Any, term: Term) -> list[Any]:
     outputs = tuple(Output(role, aval.shape[: len(term.batch)]) for role, aval in wanted.items())
     given = _nonzero(dict(zip(term.output_roles, cotangents, strict=True)))
     used = {kind(role) for some in (wanted, *inputs[1:]) for role in some}
-    if list(given) == term.spec.map_roles and "x" not in used:
-        inputs[0] |= given  # The operator is linear in x, so the old x need not be kept.
+    if _is_linear_in(given, inputs[0]) and used.isdisjoint(map(kind, given)):
+        inputs[0] |= given  # Such a direction can take its operand's place, which saves a pass.
     else:
         inputs.append(given)
     found = _bind(dataclasses.replace(term, outputs=outputs), inputs) if given else {}

@@ -1,6 +1,8 @@
 """The dot products of queries with the samples in a window around their points."""
 
 import dataclasses
+import functools
+import itertools
 import math
 
 import jax
@@ -12,6 +14,7 @@ from jax_dcn._checks import arguments, operands
 from jax_dcn._checks.arguments import Border, Options, PerAxis
 from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import sample_products
+from jax_dcn._geometry import corner_weights
 from jax_dcn._ops.points import checked_field
 from jax_dcn._static.grid import Grid, check_extent
 from jax_dcn._static.roles import Arrays
@@ -87,9 +90,10 @@ def _evaluate(spec: Spec, batch_rank: int, arrays: Arrays) -> jax.Array:
     dtype, grid = operands.promoted_dtype(arrays["x"], arrays["result"]), spec.grid
     arrays = arrays | {role: arrays[role].astype(dtype) for role in ("x", "result")}
     points = arrays["offsets"].astype(wide_dtype(dtype, arrays["offsets"].dtype))
-    halves = [(n - 1) * step % 2 / 2 for n, step in zip(grid.taps, grid.dilation, strict=True)]
-    if any(halves):
-        points = jnp.stack([points[..., axis] + half for axis, half in enumerate(halves)], -1)
+    for axis, (count, step) in enumerate(zip(grid.taps, grid.dilation, strict=True)):
+        if (count - 1) * step % 2:
+            is_own = lax.broadcasted_iota(jnp.int32, points.shape, points.ndim - 1) == axis
+            points += is_own.astype(points.dtype) / 2
     wider = tuple(count + 1 for count in grid.taps)
     # With fewer channels, the products with whole pixels would take more memory than the operands.
     pays = math.prod(wider) < min(2**grid.rank * grid.tap_count, arrays["x"].shape[-1] + 1)
@@ -104,8 +108,10 @@ def _evaluate(spec: Spec, batch_rank: int, arrays: Arrays) -> jax.Array:
     found = sample_products(spec, batch_rank, arrays | {"offsets": cells})
     found = found.reshape(*found.shape[:-1], *wider)
     fractions = jnp.where(abs(points) >= MAX_EXTENT, 0, points - cells).astype(found.dtype)
-    for axis, count in enumerate(grid.taps):
-        fraction = fractions[..., axis].reshape(*points.shape[:-3], *(1,) * grid.rank)
-        low, high = (lax.slice_in_dim(found, s, s + count, axis=axis - grid.rank) for s in (0, 1))
-        found = low * (1 - fraction) + high * fraction
-    return found.astype(dtype)
+    fractions = fractions.reshape(*points.shape[:-3], *(1,) * grid.rank, grid.rank)
+    weights = corner_weights([fractions[..., axis] for axis in range(grid.rank)])
+    terms = (
+        weight * found[..., *(slice(s, s + n) for s, n in zip(sides, grid.taps, strict=True))]
+        for weight, sides in zip(weights, itertools.product((0, 1), repeat=grid.rank), strict=True)
+    )
+    return functools.reduce(jnp.add, terms).astype(dtype)

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jax_dcn._checks import arguments
 from jax_dcn._checks.arguments import Options
 from jax_dcn._checks.operands import as_array
-from jax_dcn._ops.extend import extended
+from jax_dcn._geometry import Along, as_int32
 from jax_dcn._ops.fill import is_plain_zero
 from jax_dcn._ops.points import sample, sampling_spec
 from jax_dcn._static.grid import Grid, Level
@@ -195,20 +195,38 @@ def _coefficients(x: jax.Array, border: str, cval: Any) -> jax.Array:
     """
     if 0 in x.shape:
         raise ValueError(f"input has shape {x.shape}, but a spline needs at least one pixel.")
-    reach = _reach(x)
+    for axis in range(x.ndim):
+        x = _along_axis(x, axis, border, cval)
+    return x
+
+
+def _along_axis(x: jax.Array, axis: int, border: str, cval: Any) -> jax.Array:
+    reach, size = _reach(x), x.shape[axis]
     # The outermost coefficients depend on no pixel but the border's, and stand for all beyond them.
     margin = reach + 1 if border in _ENDLESS else 0
-    for axis, size in enumerate(x.shape):
-        pads = [(reach + margin, reach + margin) if a == axis else (0, 0) for a in range(x.ndim)]
-        padded = extended(x[..., None], pads, (border,) * x.ndim)[..., 0]
-        if cval is not None:
-            pixel = lax.broadcasted_iota(jnp.int32, padded.shape, axis) - (reach + margin)
-            padded = jnp.where((pixel >= 0) & (pixel < jnp.asarray(size, jnp.int32)), padded, cval)
-        # Each term is used once, so that the gradient stores none. The smallest are added first.
+
+    def filtered(pixels: jax.Array) -> jax.Array:
+        # Scaling before slicing lets XLA fuse the gradient too. The smallest are added first.
+        steps = sorted(range(-reach, reach + 1), key=abs, reverse=True)
+        length = pixels.shape[axis] - 2 * reach
         terms = (
-            lax.slice_in_dim(padded, reach + step, reach + step + size + 2 * margin, axis=axis)
-            * (math.sqrt(3) * _POLE ** abs(step))
-            for step in sorted(range(-reach, reach + 1), key=abs, reverse=True)
+            lax.slice_in_dim(pixels * share, start, start + length, axis=axis)
+            for start, share in ((reach + s, math.sqrt(3) * _POLE ** abs(s)) for s in steps)
         )
-        x = functools.reduce(jnp.add, terms)
-    return x
+        return functools.reduce(jnp.add, terms)
+
+    def near_border(first: Any, count: Any) -> jax.Array:
+        cells = lax.iota(jnp.int32, count + 2 * reach) + as_int32(first - reach)
+        index, exists = Along(cells, cells, jnp.ones((), bool), as_int32(size), border).pixel(0)
+        pixels = jnp.take(x, index, axis, mode="clip")
+        if border == "zeros":
+            exists = jnp.expand_dims(exists, [other for other in range(x.ndim) if other != axis])
+            pixels = jnp.where(exists, pixels, 0 if cval is None else cval)
+        return filtered(pixels)
+
+    if not is_static(size) or size <= 4 * reach:
+        return near_border(-margin, size + 2 * margin)
+    # Most coefficients need no border. Filtering an extended copy takes longer, and in the gradient
+    # XLA would store each of its terms.
+    low, high = (near_border(first, reach + margin) for first in (-margin, size - reach))
+    return jnp.concatenate([low, filtered(x), high], axis)

@@ -115,8 +115,9 @@ def test_orders_0_and_1_equal_jax_with_their_gradients(order, mode, shape):
     ("mode", "shape"),
     [
         ("constant", (23,)),
+        ("reflect", (70,)),
         *(
-            thorough(mode, (21, 25))
+            thorough(mode, (21, 60))
             for mode in ("constant", "nearest", "wrap", "mirror", "reflect")
         ),
         thorough("nearest", (4, 5, 3)),

@@ -45,8 +45,8 @@ def _not_built(platform: str, compiler: str) -> str:
         reason = importlib.import_module(f"jax_dcn._{platform}_skipped").REASON
     except ModuleNotFoundError:
         return (
-            f"the {platform} kernels were not built. {cure} "
-            "Python started inside the checkout sees them only after `pip install -e .`."
+            f"the {platform} kernels were not built, or Python was started inside a checkout, "
+            f"which sees them only after `pip install -e .`. {cure}"
         )
     return f"the {platform} kernels were not built: {reason}. {cure}"
 

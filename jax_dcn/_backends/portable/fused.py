@@ -1,18 +1,19 @@
 """The forward pass of a warp or of sampling at points, as one expression.
 
-XLA's CPU compiler fuses it into a single parallel loop, which is faster than a loop over tiles and
-needs no copy of x.
+XLA's CPU compiler fuses it into a few parallel loops, which are faster than many small tiles and
+need no copy of x.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_dcn._backends.base import Backend, Problem
-from jax_dcn._backends.portable.tuning import CpuTuning
-from jax_dcn._geometry import Along, corner_weights
+from jax_dcn._backends.portable.scatter import as_rows
+from jax_dcn._geometry import Along, corner_weights, place_along
 from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import MAX_EXTENT, is_static, wide_dtype
 
@@ -21,62 +22,72 @@ class Fused(Backend):
     implementation, platforms = "jnp", ("cpu",)
 
     def takes(self, problem: Problem) -> bool:
-        return takes(problem)
+        spec, operands, grid = problem.spec, problem.operands, problem.spec.grid
+        is_plain = problem.cotangent is None and not problem.directions and problem.origin is None
+        if not is_plain or set(operands) != {"x", "offsets"} or spec.operator != "aggregate":
+            return False
+        x, offsets = operands["x"], operands["offsets"]
+        is_single = grid.tap_count == offsets.shape[1] == len(grid.levels) == 1
+        is_wide = x.dtype == wide_dtype(x.dtype)
+        return (
+            is_single and is_wide and not grid.normalized and is_static(*grid.sizes, offsets.size)
+        )
 
     def solve(self, problem: Problem) -> Arrays:
-        return {"result": CpuTuning().apart(problem.operands["x"], lambda: forward(problem))}
+        return {"result": _forward(problem)}
 
 
-def takes(problem: Problem) -> bool:
-    spec, operands = problem.spec, problem.operands
-    if (
-        problem.cotangent is not None
-        or problem.directions
-        or problem.origin is not None
-        or set(operands) != {"x", "offsets"}
-    ):
-        return False
-    is_linear = spec.operator == "aggregate" and spec.interpolation == "linear"
-    one_sample = spec.grid.tap_count == operands["offsets"].shape[1] == len(spec.grid.levels) == 1
-    # XLA stores whole arrays for steps that are too costly to repeat, such as a remainder.
-    is_cheap = set(spec.borders) <= {"zeros", "edge"} and not spec.grid.normalized
-    is_wide = operands["x"].dtype == wide_dtype(operands["x"].dtype)
-    return is_linear and one_sample and is_cheap and is_wide and is_static(*spec.grid.sizes)
+def _place(offset: jax.Array, base: Any, size: int, border: str, nearest: bool) -> Along:
+    """`place_along`, less the steps that only a gradient needs. Those take half of the time."""
+    if border == "open" or (nearest and not (isinstance(base, int) and base % 2 == 0)):
+        return place_along(offset, base, size, border, nearest)
+    limit = offset.dtype.type(MAX_EXTENT)
+    if border == "edge":
+        offset = lax.clamp(-limit, offset, limit)
+    # Without the clamp, a huge offset's cell saturates or overflows, but stays outside the image.
+    inside = jnp.ones((), bool) if border in ("zeros", "edge") else abs(offset) < limit
+    whole = jnp.round(offset) if nearest else jnp.floor(offset)
+    return Along(whole.astype(jnp.int32) + base, offset - whole, inside, size, border)
 
 
-def forward(problem: Problem) -> jax.Array:
-    spec, grid, x = problem.spec, problem.spec.grid, problem.operands["x"]
-    space, rows = grid.levels[0].space, lax.collapse(x, 0, 2)
+def _forward(problem: Problem) -> jax.Array:
+    spec, grid = problem.spec, problem.spec.grid
+    x, offsets = problem.operands["x"], problem.operands["offsets"]
+    space, rows = grid.levels[0].space, as_rows(x, x.shape[-1])
     # With an axis for each of the output's, a pixel's own position needs no division.
     out = grid.out if any(grid.strides) else ()
     shape = (x.shape[0], problem.image_positions // math.prod(out), *out)
-    offsets = problem.operands["offsets"].reshape(-1, grid.rank)
-    limit = wide_dtype(offsets.dtype, x.dtype).type(MAX_EXTENT)
+    offsets = offsets.reshape(-1, grid.rank).astype(wide_dtype(offsets.dtype, x.dtype))
     axes, is_nan = [], jnp.zeros(shape, bool)
     for axis, (size, border) in enumerate(zip(space, spec.borders, strict=True)):
-        # This is shorter than `locate`, whose several results XLA would each hold in memory.
-        offset = offsets[:, axis].reshape(shape).astype(limit.dtype)
-        if border == "edge":
-            offset = lax.clamp(-limit, offset, limit)
-        # Without the clamp, a huge offset's cell saturates or wraps, but stays outside the image.
-        whole = jnp.floor(offset)
-        cell = whole.astype(jnp.int32) - grid.pad_low[axis]
+        offset = offsets[:, axis].reshape(shape)
+        base: Any = -grid.pad_low[axis]
         if out:
-            cell += lax.broadcasted_iota(jnp.int32, shape, 2 + axis) * grid.strides[axis]
-        axes.append(Along(cell, (offset - whole).astype(x.dtype), jnp.ones((), bool), size, border))
+            base += lax.broadcasted_iota(jnp.int32, shape, 2 + axis) * grid.strides[axis]
+        axes.append(_place(offset, base, size, border, spec.nearest))
         is_nan |= jnp.isnan(offset)
 
     def blend(row: jax.Array, remaining: list[Along]) -> jax.Array:
         """Interpolates along the remaining axes, from the row that the earlier ones chose."""
         if not remaining:
-            return rows.at[row].get(mode="clip", wrap_negative_indices=False)
+            values = rows.at[row].get(mode="clip", wrap_negative_indices=False)
+            return values.reshape(*shape, -1)
         along, sides = remaining[0], []
-        for side, weight in enumerate(corner_weights([along.fraction])):
+        weights = [None] if spec.nearest else corner_weights([along.fraction.astype(x.dtype)])
+        for side, weight in enumerate(weights):
             pixel, exists = along.pixel(side)
-            values = blend(row * along.size + pixel, remaining[1:]) * weight[..., None]
+            values = blend(row * along.size + pixel, remaining[1:])
+            if weight is not None:
+                values *= weight[..., None]
             sides.append(jnp.where(exists[..., None], values, 0))
-        return sides[0] + sides[1]
+        return sum(sides[1:], sides[0])
 
     total = blend(lax.broadcasted_iota(jnp.int32, shape, 0), axes)
     # A NaN offset must reach the result even where another axis lies outside the image.
-    return (total * jnp.where(is_nan, jnp.nan, 1)[..., None]).reshape(problem.result_shape)
+    if spec.nearest:
+        return jnp.where(is_nan[..., None], jnp.nan, total).reshape(problem.result_shape)
+    # XLA repeats cheap steps in each consumer of the result, and stores every corner for them. It
+    # does not repeat a division. The hidden ones keep it from making that a product.
+    ones = lax.optimization_barrier(jnp.ones(x.shape[-1], x.dtype))
+    divisor = jnp.where(is_nan[..., None], jnp.nan, 1) * ones
+    return (total / divisor).reshape(problem.result_shape)

@@ -11,12 +11,12 @@ from jax.typing import ArrayLike
 
 from jax_dcn._checks import arguments as _arguments
 from jax_dcn._layers import common, window
+from jax_dcn._layers.borders import extended
 from jax_dcn._layers.common import Sow
 from jax_dcn._layers.heads import Head
 from jax_dcn._layers.options import AnyBlock, BlockOptions, V3Options, V4Options
 from jax_dcn._layers.sublayers import Layers, Sublayer, Sublayers
 from jax_dcn._ops.conv import deform_aggregate
-from jax_dcn._ops.extend import extended
 from jax_dcn._static.grid import Window
 
 
