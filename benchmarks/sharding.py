@@ -74,8 +74,8 @@ def _rows() -> list[list[str]]:
 def sharded() -> str:
     """The processor time of training on four CPU devices together, over that on one.
 
-    The target is below 2. An automatic mesh divides only the first axis of positions, and only
-    among the devices that the batch leaves over, so the encoder, whose batch is 2, is gathered.
+    The target is below 2. An automatic mesh cannot know that heads are sharded, and divides the
+    queries instead.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return report.markdown(["Sharded", "On", *_KINDS], process.submit(_rows).result())

@@ -15,7 +15,6 @@ from jax_dcn._backends.base import Problem
 from jax_dcn._core.batch import Batch
 from jax_dcn._core.parts import in_parts
 from jax_dcn._static.budget import Budget
-from jax_dcn._static.roles import kind
 from jax_dcn._static.term import Term
 
 
@@ -48,23 +47,7 @@ def _evaluate(
     if 0 in term.batch or any(0 in array.shape for array in (*args, *avals_out)):
         return [jnp.zeros(aval.shape, aval.dtype) for aval in avals_out]
     outputs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals_out]
-    mesh = jax.typeof(args[0]).sharding.mesh
-
-    def whole_images(roles: Sequence[str], arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        """The compiler would otherwise gather an image that is sharded in space for every tile."""
-
-        def whole(x: jax.Array) -> jax.Array:
-            free, pixels = [jax.P.UNCONSTRAINED], [None] * (x.ndim - len(term.batch) - 1)
-            spec = jax.P(*free * len(term.batch), *pixels, *free)
-            return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec))
-
-        is_sharded = devices > 1 and mesh.auto_axes
-        pairs = zip(roles, arrays, strict=True)
-        return [whole(a) if is_sharded and kind(role) == "x" else a for role, a in pairs]
-
-    solve = functools.partial(_solve, platform, devices)
-    found = in_parts(solve, term, whole_images(term.input_roles, args), outputs, devices)
-    return whole_images(term.output_roles, found)
+    return in_parts(functools.partial(_solve, platform, devices), term, args, outputs, devices)
 
 
 def _solve(

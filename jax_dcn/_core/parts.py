@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_dcn._static.roles import kind, offset_groups, position_shape, traits
+from jax_dcn._static.roles import Arrays, kind, offset_groups, position_shape, traits
 from jax_dcn._static.sizes import MAX_INDEX, is_static
 from jax_dcn._static.term import Output, Term
 
@@ -37,26 +37,48 @@ def in_parts(
     if shards := term.spec.shards:
         cuts = [_Cut(parts, axis) for axis, parts in enumerate(shards.positions)]
         cuts.append(_Cut(shards.channels, None))
+    # An axis is sharded over whole axes of the mesh. With no mesh in sight, any divisor may be.
+    mesh = jax.typeof(operands["x"]).sharding.mesh
+    counts = {1} if mesh.auto_axes else set(range(1, devices + 1))
+    for name in mesh.auto_axes:
+        counts |= {count * mesh.shape[name] for count in counts}
+
+    def most_parts(size: Any, spare: int) -> int:
+        return max(n for n in counts if spare % n == 0 and size % n == 0)
+
     spare = max(1, devices // math.prod(cut.parts for cut in cuts))
-    parts = [_common_divisor(size, spare) for size in term.batch]
+    parts = [most_parts(size, spare) for size in term.batch]
     if not shards:
-        cuts = _guessed_cuts(term, operands, spare // math.gcd(spare, math.prod(parts)))
+        spare //= math.gcd(spare, math.prod(parts))
+        cuts = _guessed_cuts(term, operands, lambda size: most_parts(size, spare))
     cuts = [cut for cut in cuts if cut.parts > 1]
-    return _apply(cuts, solve, term, arrays, outputs, _within_index_limit(term, operands, parts))
+    # Where only one axis of the mesh can be meant, a guess is made true, and so copies nothing.
+    (sole, *others), rank = [n for n in mesh.auto_axes if mesh.shape[n] > 1] or [None], len(parts)
+    is_sure = cuts and not (shards or others)
+
+    def placed(role: str, array: jax.Array) -> jax.Array:
+        spec: list[Any] = [jax.P.UNCONSTRAINED] * array.ndim
+        if sole and kind(role) == "x":
+            # The compiler would otherwise gather an image that is sharded in space for every tile.
+            spec[rank:-1] = [None] * (array.ndim - rank - 1)
+        elif sole and is_sure and traits(role).per == "position":
+            spec[rank + (cuts[0].position_axis or 0)] = sole
+        else:
+            return array
+        return jax.lax.with_sharding_constraint(array, jax.NamedSharding(mesh, jax.P(*spec)))
+
+    arrays = list(map(placed, term.input_roles, arrays))
+    found = _apply(cuts, solve, term, arrays, outputs, _within_index_limit(term, operands, parts))
+    return list(map(placed, term.output_roles, found))
 
 
-def _common_divisor(size: Any, devices: int) -> int:
-    # Not math.gcd, because a size may be symbolic.
-    return max(n for n in range(1, devices + 1) if devices % n == 0 and size % n == 0)
-
-
-def _guessed_cuts(term: Term, operands: dict[str, jax.Array], spare: int) -> list[_Cut]:
+def _guessed_cuts(term: Term, operands: Arrays, most_parts: Callable[[int], int]) -> list[_Cut]:
     """The first axis of positions goes to the devices that the batch leaves over."""
     x, positions = operands["x"], position_shape(operands)[len(term.batch) :]
     if not positions or not is_static(*term.batch, *positions, x.size):
         return []
     axis = next((axis for axis, size in enumerate(positions) if size > 1), 0)
-    parts = _common_divisor(positions[axis], spare)
+    parts = most_parts(positions[axis])
     samples = math.prod((*term.batch, *positions)) * term.spec.position_samples
     # A few samples of a huge image are not worth the risk of copying it.
     if samples * x.shape[-1] < x.size and parts * x.nbytes > term.spec.budget.bytes:
@@ -64,7 +86,7 @@ def _guessed_cuts(term: Term, operands: dict[str, jax.Array], spare: int) -> lis
     return [_Cut(parts, axis)]
 
 
-def _within_index_limit(term: Term, operands: dict[str, jax.Array], parts: list[int]) -> list[int]:
+def _within_index_limit(term: Term, operands: Arrays, parts: list[int]) -> list[int]:
     """Cuts the batch further, until each part's indices fit 32 bits."""
     stack, positions = term.example_sizes(operands)
     images = dict(term.outputs).get("x", operands["x"].shape[: len(parts)])

@@ -109,7 +109,7 @@ def test_under_shard_map(case, shape):
 
 @each_row()
 def test_the_first_axis_of_positions_on_an_automatic_mesh(case):
-    case = case.but(batch=1)
+    """Four devices cannot share the two images."""
     check_sharded(case, mesh_of((4,)), by_position(case, first_long_axis(case), "data"))
 
 

@@ -39,8 +39,8 @@ struct ChannelLoops {
   };
 
   template <class Body>
-  JAX_DCN_INLINE static void for_each_channel(Range run, const Body& body) {
-    for_each_vector<kWidest>(Length ? Length : run.count, body);
+  JAX_DCN_INLINE static void for_each_channel(Range run, const Body& body, int64_t first = 0) {
+    for_each_vector<kWidest>(Length ? Length : run.count, body, first);
   }
 
   // Calls `body(index, at)`, where `at(runs)` is that sample's run.
@@ -73,7 +73,7 @@ struct ChannelLoops {
   static void sum(const Bundle bundle, const Range run, const Runs<const S> scales,
                   const Runs<S> sums, bool add) {
     // Several vectors share the reading of a sample's corners and weights.
-    constexpr int kTogether = Length ? (Length + kWidest - 1) / kWidest : 4;
+    constexpr int kTogether = Length ? (Length + kWidest - 1) / kWidest : Corners == 1 ? 8 : 4;
     const auto sum_vectors = [&](auto vectors, auto lanes, int64_t row,
                                  int64_t c) JAX_DCN_INLINE_LAMBDA {
       constexpr int kVectors = decltype(vectors)::value, kCount = decltype(lanes)::value;
@@ -114,7 +114,19 @@ struct ChannelLoops {
       const Sample<const S> sample(bundle, index, run.first);
       Vector<T, kWidest> wide[Corners] = {};
       T narrow[Corners] = {}, sums[Corners];
-      for_each_channel(run, [&](auto lanes, int64_t c) JAX_DCN_INLINE_LAMBDA {
+      int64_t done = 0;
+      if constexpr (Corners == 1) {  // A single sum would wait for each of its own additions.
+        Vector<T, kWidest> parts[4] = {};
+        for (; !columns.data && done + 4 * kWidest <= run.count; done += 4 * kWidest) {
+          JAX_DCN_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            const int64_t c = done + i * kWidest;
+            parts[i] += load<kWidest>(sample.pixels[0] + c) * load<kWidest>(at(cotangent) + c);
+          }
+        }
+        wide[0] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+      }
+      const auto multiply = [&](auto lanes, int64_t c) JAX_DCN_INLINE_LAMBDA {
         constexpr int kCount = decltype(lanes)::value;
         const auto incoming = load<kCount>(at(cotangent) + c);
         JAX_DCN_UNROLL
@@ -129,7 +141,8 @@ struct ChannelLoops {
           }
         }
         if (columns.data) store<kCount>(at(columns) + c, sample.template blend<kCount>(c));
-      });
+      };
+      for_each_channel(run, multiply, done);
       T* to = dots + index * (Corners == 1 ? bundle.corners : Corners);
       if (!add && (Length || run.count % kWidest == 0)) return sum_each<Corners>(wide, to);
       sum_each<Corners>(wide, sums);
