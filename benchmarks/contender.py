@@ -65,7 +65,7 @@ def jax_runner(function: Callable[..., jax.Array], inputs: Inputs, dtype: str) -
     )
 
 
-def ours(implementation: str, dtype: str = "float32", **extra: Any) -> Contender:
+def ours(implementation: Any, dtype: str = "float32", **extra: Any) -> Contender:
     def prepare(workload: Workload, inputs: Inputs) -> Runner:
         options = {"strides": workload.stride, "padding": workload.size // 2, **extra}
         options["implementation"] = implementation
@@ -83,7 +83,7 @@ def ours(implementation: str, dtype: str = "float32", **extra: Any) -> Contender
     return prepare
 
 
-def attention(implementation: str, dtype: str = "float32", **extra: Any) -> Contender:
+def attention(implementation: Any, dtype: str = "float32", **extra: Any) -> Contender:
     def prepare(workload: Attention, inputs: Inputs) -> Runner:
         def function(x: jax.Array, offsets: jax.Array, mask: jax.Array) -> jax.Array:
             return jax_dcn.deform_attention(
@@ -95,7 +95,7 @@ def attention(implementation: str, dtype: str = "float32", **extra: Any) -> Cont
     return prepare
 
 
-def warp(implementation: str, dtype: str = "float32", **extra: Any) -> Contender:
+def warp(implementation: Any, dtype: str = "float32", **extra: Any) -> Contender:
     def function(x: jax.Array, offsets: jax.Array) -> jax.Array:
         return jax_dcn.warp(x, offsets, implementation=implementation, **extra)
 
@@ -129,7 +129,7 @@ def _block_inputs(workload: Workload, inputs: Inputs, widths: dict[str, int]) ->
     return arrays
 
 
-def block(implementation: str, dtype: str = "float32", **extra: Any) -> Contender:
+def block(implementation: Any, dtype: str = "float32", **extra: Any) -> Contender:
     """A whole `DCNv4` block around the workload's aggregation."""
 
     def prepare(workload: Workload, inputs: Inputs) -> Runner:
@@ -157,7 +157,7 @@ def block(implementation: str, dtype: str = "float32", **extra: Any) -> Contende
 
 
 def block_parts(
-    implementation: str, dtype: str = "float32", precision: str | None = None
+    implementation: Any, dtype: str = "float32", precision: str | None = None
 ) -> Contender:
     """The aggregation and dense layers of `block`, with nothing between them."""
 

@@ -66,7 +66,7 @@ MODES = ("constant", "nearest", "wrap", "mirror", "reflect")
 RESAMPLINGS = [Resampling(shape, order) for order in (1, 3) for shape in ((1024,) * 2, (128,) * 3)]
 
 
-def on_jax(interpolate: Callable[..., jax.Array], implementation: str = "jnp") -> Contender:
+def on_jax(interpolate: Callable[..., jax.Array], implementation: Any = "jnp") -> Contender:
     def prepare(workload: Resampling | Mapped, inputs: Inputs) -> Runner:
         function = functools.partial(workload.call, interpolate)
         with default_implementation(implementation):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -70,7 +71,7 @@ def _contender(function: Callable[..., jax.Array]) -> Contender:
     )
 
 
-def _ours(implementation: str) -> Contender:
+def _ours(implementation: Any) -> Contender:
     return _contender(
         lambda x, queries, points, window: jax_dcn.correlate(
             x, queries, points, window=window, implementation=implementation

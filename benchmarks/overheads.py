@@ -89,7 +89,7 @@ def compiling() -> str:
     return f"{report.targets([goal])}\n\nSeconds:\n\n{report.markdown(['Model', *best], [row])}"
 
 
-def _transposed(implementation: str) -> Contender:
+def _transposed(implementation: Any) -> Contender:
     """The adjoint of the workload's convolution."""
 
     def prepare(workload: Workload, inputs: Inputs) -> Runner:

@@ -81,7 +81,7 @@ def _channels_last(found: dict[str, Any]) -> Inputs:
     return {n: np.moveaxis(np.asarray(a), 1, -1) for n, a in found.items() if n != "boxes"}
 
 
-def _on_jax(function: Callable[..., jax.Array], inputs: Inputs, implementation: str) -> Runner:
+def _on_jax(function: Callable[..., jax.Array], inputs: Inputs, implementation: Any) -> Runner:
     def fixed_boxes(boxes: jax.Array, **maps: jax.Array) -> jax.Array:
         return function(maps, jax.lax.stop_gradient(boxes))
 
@@ -89,7 +89,7 @@ def _on_jax(function: Callable[..., jax.Array], inputs: Inputs, implementation: 
         return jax_runner(fixed_boxes, inputs, "float32")
 
 
-def ours(implementation: str, one_map: bool = False) -> Contender:
+def ours(implementation: Any, one_map: bool = False) -> Contender:
     def prepare(workload: Regions, inputs: Inputs) -> Runner:
         options: dict[str, Any] = {"output_size": BINS, "sampling_ratio": workload.ratio}
 
@@ -113,7 +113,7 @@ def ours(implementation: str, one_map: bool = False) -> Contender:
     return prepare
 
 
-def _stand_in(implementation: str) -> Contender:
+def _stand_in(implementation: Any) -> Contender:
     def prepare(workload: Regions, inputs: Inputs) -> Runner:
         def function(maps: dict[str, jax.Array], boxes: jax.Array) -> jax.Array:
             if len(maps) == 1:

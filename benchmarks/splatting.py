@@ -17,7 +17,7 @@ from benchmarks.measure import Method, mean_ratio
 from benchmarks.workloads import Inputs, Warp
 
 
-def ours(implementation: str) -> Contender:
+def ours(implementation: Any) -> Contender:
     def function(x: jax.Array, offsets: jax.Array) -> jax.Array:
         return jax_dcn.splat(x, offsets, implementation=implementation)
 

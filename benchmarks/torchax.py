@@ -96,7 +96,7 @@ def _roi_align() -> Case:
     return Case("roi_align", arrays, function, torchax_has_it=False)
 
 
-def _ours(implementation: str) -> Contender:
+def _ours(implementation: Any) -> Contender:
     def prepare(case: Case, inputs: Inputs) -> Runner:
         with jax_dcn.default_implementation(implementation):
             return jax_runner(jax_view(case.replacement or case.function), inputs, "float32")

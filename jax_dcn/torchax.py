@@ -32,7 +32,7 @@ def register() -> None:
 
     It changes `torchax.default_env()` and `torchax.export` for the rest of the process, so call it
     before a model is traced. Calling it again does no harm, and plain tensors stay with PyTorch.
-    The environment variable `JAX_DCN_IMPLEMENTATION` chooses the operators' implementation.
+    `jax_dcn.default_implementation` chooses the operators' implementation.
     Gradients are taken with JAX, and PyTorch's `backward()` raises where it meets these operators.
 
     Returns:

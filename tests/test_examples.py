@@ -61,8 +61,9 @@ def test_linen_ensemble_learns(run):
     assert (norms > 0).all()
 
 
-def test_two_processes_get_the_losses_of_one(run):
-    alone, together = run("flax_examples.data_parallel"), run("--process_id=0")
+@pytest.mark.parametrize("name", ["data_parallel", "feature_grid"])
+def test_two_processes_get_the_losses_of_one(run, name):
+    alone, together = run(f"flax_examples.{name}"), run(f"{name} --coordinator")
     assert losses(alone)[-1] < losses(alone)[0]
     assert together.count("4 device(s) in 2 process(es)") == 2
     for step, loss in enumerate(losses(alone)):

@@ -1,7 +1,7 @@
 """Each keypoint's descriptor, made of samples at offsets that its neighbourhood predicts."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ class JoinedMap(NamedTuple):
     maps: Sequence[jax.Array]
     size: tuple[int, ...]  # The photograph's, without padding.
     margin: np.ndarray  # The padding above it and to its left.
-    implementation: str
+    implementation: Any
 
     def weighted_sum(self, pixels: jax.Array, weights: jax.Array) -> jax.Array:
         """Over whole `pixels` of `(..., count, 2)`. Those outside the photograph count as zero."""

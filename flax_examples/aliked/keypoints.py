@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +58,7 @@ def _peaks(scores: jax.Array) -> jax.Array:
     return kept
 
 
-def detect(scores: jax.Array, count: int, implementation: str) -> tuple[jax.Array, jax.Array]:
+def detect(scores: jax.Array, count: int, implementation: Any) -> tuple[jax.Array, jax.Array]:
     """The `count` highest peaks as (y, x), and their scores. Past the last peak, scores are 0."""
 
     def scores_at(points: jax.Array) -> jax.Array:

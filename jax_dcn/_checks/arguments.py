@@ -15,11 +15,11 @@ from jax_dcn._backends.select import CANDIDATES
 from jax_dcn._static.budget import DEFAULT_BYTES, Budget
 from jax_dcn._static.grid import Grid, Window
 from jax_dcn._static.sizes import is_static
-from jax_dcn._static.spec import BORDERS, Operator, Spec
+from jax_dcn._static.spec import BORDERS, BorderRule, Operator, Spec
 
 PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
-Border = str | Sequence[str]
+Border = BorderRule | Sequence[BorderRule]
 
 IMPLEMENTATION_VARIABLE = "JAX_DCN_IMPLEMENTATION"
 # The value of the innermost `default_implementation` block. It is part of the key of jit's cache.

@@ -14,6 +14,7 @@ from jax.nn.initializers import Initializer, zeros
 from jax.typing import DTypeLike
 
 from jax_dcn._checks.arguments import Border, Padding, PerAxis
+from jax_dcn._static.spec import Implementation
 
 Function = Callable[[jax.Array], jax.Array]
 
@@ -29,7 +30,7 @@ class Options:
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     precision: jax.lax.PrecisionLike = None
-    implementation: str | None = None
+    implementation: Implementation | None = None
     workspace_bytes: int | None = None
     reproducible: bool = False
 

@@ -12,6 +12,7 @@ from jax_dcn._checks.arguments import Border, Options
 from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import deform
 from jax_dcn._static.grid import Grid, Level
+from jax_dcn._static.spec import Implementation
 
 Shapes = Sequence[Sequence[int]]
 
@@ -24,7 +25,7 @@ def deform_attention(
     *,
     points_per_level: Sequence[int] | None = None,
     border: Border = "zeros",
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     workspace_bytes: int | None = None,
     reproducible: bool = False,
 ) -> jax.Array:

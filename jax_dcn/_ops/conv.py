@@ -15,7 +15,7 @@ from jax_dcn._core.primitive import deform
 from jax_dcn._static.grid import Window
 from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import wide_dtype
-from jax_dcn._static.spec import Operator, Spec
+from jax_dcn._static.spec import Implementation, Operator, Spec
 
 
 def deform_conv(
@@ -31,7 +31,7 @@ def deform_conv(
     feature_group_count: int = 1,
     border: Border = "zeros",
     precision: jax.lax.PrecisionLike = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     workspace_bytes: int | None = None,
     reproducible: bool = False,
 ) -> jax.Array:
@@ -59,8 +59,8 @@ def deform_conv(
         precision: The precision of the matrix products, as in `jax.lax.dot`. `None` follows
             `jax.default_matmul_precision`.
         implementation: `"ffi"` for the platform's compiled kernels; `"jnp"`; `"auto"` for the
-            kernels wherever they load, and otherwise jnp; or `None` for `JAX_DCN_IMPLEMENTATION` if
-            it is set, else CUDA on an NVIDIA GPU and jnp elsewhere.
+            kernels wherever they load, and otherwise jnp; or `None` for `default_implementation` if
+            one is set, else CUDA on an NVIDIA GPU and jnp elsewhere.
         workspace_bytes: Bounds the memory of the samples that are held at once, to 64 MiB by
             default. It changes results by rounding only.
         reproducible: Makes gradients bit-identical from run to run on one device.
@@ -99,7 +99,7 @@ def deform_sample(
     padding: Padding = "SAME",
     kernel_dilation: PerAxis = 1,
     border: Border = "zeros",
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     workspace_bytes: int | None = None,
     reproducible: bool = False,
 ) -> jax.Array:
@@ -143,7 +143,7 @@ def deform_aggregate(
     padding: Padding = "SAME",
     kernel_dilation: PerAxis = 1,
     border: Border = "zeros",
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     workspace_bytes: int | None = None,
     reproducible: bool = False,
 ) -> jax.Array:

@@ -19,7 +19,7 @@ from jax_dcn._ops.points import checked_field
 from jax_dcn._static.grid import Grid, check_extent
 from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import MAX_EXTENT, wide_dtype
-from jax_dcn._static.spec import Spec
+from jax_dcn._static.spec import Implementation, Spec
 
 
 def correlate(
@@ -30,7 +30,7 @@ def correlate(
     window: PerAxis = 1,
     dilation: PerAxis = 1,
     border: Border = "zeros",
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     workspace_bytes: int | None = None,
     reproducible: bool = False,
 ) -> jax.Array:

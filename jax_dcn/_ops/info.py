@@ -9,6 +9,7 @@ import jax
 from jax_dcn._backends import select
 from jax_dcn._backends.kernels import modules
 from jax_dcn._checks import arguments
+from jax_dcn._static.spec import Implementation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,9 @@ class BackendInfo:
         return "\n".join(lines + [f"{name} kernels: {text}" for name, text in self.kernels.items()])
 
 
-def default_implementation(implementation: str | None) -> contextlib.AbstractContextManager[None]:
+def default_implementation(
+    implementation: Implementation | None,
+) -> contextlib.AbstractContextManager[None]:
     """Sets what `implementation=None` means inside a `with` block, in this thread.
 
     It also reaches the stand-ins, which have no such option, and overrides the environment variable
@@ -67,7 +70,7 @@ def _default_platform() -> str:
     return "cuda" if "cuda" in client.platform_version.lower() else "rocm"
 
 
-def backend_info(implementation: str | None = None) -> BackendInfo:
+def backend_info(implementation: Implementation | None = None) -> BackendInfo:
     """Says which implementation the operators use on this machine, and why.
 
     Args:

@@ -13,17 +13,17 @@ from jax_dcn._core.primitive import deform
 from jax_dcn._ops.fill import checked_fill, filled
 from jax_dcn._static.grid import Grid, Level
 from jax_dcn._static.roles import Arrays
-from jax_dcn._static.spec import INTERPOLATIONS, Spec
+from jax_dcn._static.spec import INTERPOLATIONS, Implementation, Interpolation, Spec
 
 
 def sample_points(
     x: ArrayLike,
     points: ArrayLike,
     *,
-    interpolation: str = "linear",
+    interpolation: Interpolation = "linear",
     border: Border = "zeros",
     fill_value: ArrayLike = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     workspace_bytes: int | None = None,
     reproducible: bool = False,
 ) -> jax.Array:
@@ -62,10 +62,10 @@ def warp(
     x: ArrayLike,
     flow: ArrayLike,
     *,
-    interpolation: str = "linear",
+    interpolation: Interpolation = "linear",
     border: Border = "zeros",
     fill_value: ArrayLike = 0,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     workspace_bytes: int | None = None,
     reproducible: bool = False,
 ) -> jax.Array:

@@ -19,7 +19,7 @@ from jax_dcn._geometry import rounded_product
 from jax_dcn._static.grid import Grid
 from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import MAX_EXTENT, wide_dtype
-from jax_dcn._static.spec import Spec
+from jax_dcn._static.spec import Implementation, Spec
 
 _MOST_BIN_SAMPLES = 2**24  # The jnp path lists the samples of a bin together.
 _LAYOUT = "(*batch, R, 2 * D), with two corners on x's 1, 2 or 3 spatial axes"
@@ -35,7 +35,7 @@ def roi_align(
     sampling_ratio: int | None = 2,
     aligned: bool = True,
     levels: ArrayLike | None = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     workspace_bytes: int | None = None,
     reproducible: bool = False,
 ) -> jax.Array:

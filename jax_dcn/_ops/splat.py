@@ -12,16 +12,16 @@ from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import deform_adjoint
 from jax_dcn._ops.points import as_offsets, checked_flow, sampling_spec
 from jax_dcn._static.grid import Grid, Level
-from jax_dcn._static.spec import Spec
+from jax_dcn._static.spec import Implementation, Interpolation, Spec
 
 
 def splat(
     x: ArrayLike,
     flow: ArrayLike,
     *,
-    interpolation: str = "linear",
+    interpolation: Interpolation = "linear",
     border: Border = "zeros",
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     workspace_bytes: int | None = None,
     reproducible: bool = False,
 ) -> jax.Array:
@@ -61,9 +61,9 @@ def splat_points(
     points: ArrayLike,
     *,
     output_shape: Sequence[int],
-    interpolation: str = "linear",
+    interpolation: Interpolation = "linear",
     border: Border = "zeros",
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     workspace_bytes: int | None = None,
     reproducible: bool = False,
 ) -> jax.Array:

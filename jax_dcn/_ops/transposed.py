@@ -13,7 +13,7 @@ from jax_dcn._core.primitive import deform_adjoint
 from jax_dcn._ops.conv import promoted, with_bias
 from jax_dcn._static.grid import Window
 from jax_dcn._static.roles import Arrays
-from jax_dcn._static.spec import Spec
+from jax_dcn._static.spec import Implementation, Spec
 
 
 def deform_conv_transpose(
@@ -30,7 +30,7 @@ def deform_conv_transpose(
     feature_group_count: int = 1,
     border: Border = "zeros",
     precision: jax.lax.PrecisionLike = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     workspace_bytes: int | None = None,
     reproducible: bool = False,
 ) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from jax_dcn._static.budget import Budget
 from jax_dcn._static.grid import Grid
@@ -14,9 +14,12 @@ from jax_dcn._static.roles import map_roles, traits
 Operator = Literal["conv", "sample", "aggregate", "pool"]
 
 # The compiled kernels and exported programs number the border rules in this order.
-BORDERS = ("zeros", "open", "edge", "reflect", "symmetric", "wrap")
+BorderRule = Literal["zeros", "open", "edge", "reflect", "symmetric", "wrap"]
+BORDERS: tuple[BorderRule, ...] = get_args(BorderRule)
 # The rules by which a pixel outside the image is zero.
 ZERO_BORDERS = BORDERS[:2]
+Implementation = Literal["jnp", "ffi", "auto"]
+Interpolation = Literal["linear", "nearest", "cubic", "bspline"]
 # For each interpolation, the pixels that a sample reads on each axis.
 INTERPOLATIONS = {"linear": 2, "nearest": 1, "cubic": 4, "bspline": 4}
 # The parameter of Keys' cubic kernel, as in PyTorch.

@@ -20,10 +20,10 @@ from jax_dcn._ops.fill import is_plain_zero
 from jax_dcn._ops.points import sample, sampling_spec
 from jax_dcn._static.grid import Grid, Level
 from jax_dcn._static.sizes import is_static, wide_dtype
-from jax_dcn._static.spec import Spec
+from jax_dcn._static.spec import BorderRule, Spec
 
 # For each of JAX's modes, our border rule.
-_BORDERS = {
+_BORDERS: dict[str, BorderRule] = {
     "constant": "zeros",
     "nearest": "edge",
     "wrap": "wrap",

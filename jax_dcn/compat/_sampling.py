@@ -17,10 +17,15 @@ from jax_dcn._geometry import rounded_product
 from jax_dcn._ops.attention import deform_attention, level_spaces
 from jax_dcn._ops.points import sample_points
 from jax_dcn._static.sizes import MAX_EXTENT, wide_dtype
+from jax_dcn._static.spec import BorderRule, Interpolation
 
-_TORCH_MODES = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
+_TORCH_MODES: dict[str, Interpolation] = {
+    "bilinear": "linear",
+    "nearest": "nearest",
+    "bicubic": "cubic",
+}
 # Opsets 16 to 19 have PyTorch's names.
-_ONNX_MODES = {"linear": "linear", "nearest": "nearest", "cubic": "cubic"} | _TORCH_MODES
+_ONNX_MODES: dict[str, Interpolation] = {"linear": "linear", "cubic": "cubic", **_TORCH_MODES}
 
 
 def torch_grid_sample(
@@ -103,8 +108,8 @@ def _flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def _border(padding_mode: str, aligned: bool) -> str:
-    rules = {
+def _border(padding_mode: str, aligned: bool) -> BorderRule:
+    rules: dict[str, BorderRule] = {
         "zeros": "zeros",
         "border": "edge",
         "reflection": "reflect" if aligned else "symmetric",
@@ -160,7 +165,9 @@ def _folded(border: str, position: jax.Array, size: int) -> jax.Array:
     return jnp.where(near, jnp.where((folded > 0) & (folded < size - 1), folded, clipped), position)
 
 
-def _sample(x: jax.Array, positions: list[jax.Array], interpolation: str, border: str) -> jax.Array:
+def _sample(
+    x: jax.Array, positions: list[jax.Array], interpolation: Interpolation, border: BorderRule
+) -> jax.Array:
     x, points = jnp.moveaxis(x, 1, -1), jnp.stack(positions, -1)
     return jnp.moveaxis(sample_points(x, points, interpolation=interpolation, border=border), -1, 1)
 
@@ -171,7 +178,7 @@ def mmcv_multi_scale_deformable_attention(
     sampling_locations: ArrayLike,
     attention_weights: ArrayLike,
     *,
-    border: str = "zeros",
+    border: BorderRule = "zeros",
 ) -> jax.Array:
     """MMCV's `multi_scale_deformable_attn_pytorch`: its attention as built on `grid_sample`.
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl import flags
 from flax import nnx
+from jax.sharding import AxisType
 
 import jax_dcn
 import jax_dcn.nnx
@@ -194,6 +195,43 @@ OPERATORS = {
     "roi_align": regions(2),
     "roi_align_adaptive": regions(None),
 }
+
+_ROWS = dict.fromkeys(("offsets", "mask", "points", "weights", "flow", "boxes", "result"), 1)
+_HEADS = dict.fromkeys(("value", "points", "weights", "result"), 2)
+_GROUPS = dict.fromkeys(("x", "offsets", "mask", "result"), 3)
+_RAFT = {"x": (1, 56, 128, 256), "queries": (1, 56, 128, 256), "points": (1, 56, 128, 2)}
+# An operator, the sharded axis of some of its arrays, and the kind of mesh.
+SHARDED = {
+    **{
+        f"{name}_{kind.name}": (OPERATORS[name], _ROWS, kind)
+        for name in ("centernet", "attention_encoder", "warp_cubic", "warp_features", "roi_align")
+        for kind in (AxisType.Auto, AxisType.Explicit)
+    },
+    "correlate": (
+        Operator(functools.partial(jax_dcn.correlate, window=9), _RAFT),
+        _ROWS | {"queries": 1},
+        AxisType.Auto,
+    ),
+    "heads": (OPERATORS["attention_encoder"], _HEADS, AxisType.Explicit),
+    "groups": (OPERATORS["aggregate_32_a_group"], _GROUPS, AxisType.Explicit),
+    "features": (OPERATORS["birefnet"], {"kernel": 3, "result": 3}, AxisType.Explicit),
+}
+
+
+def lower_sharded(operator, axes, mesh):
+    def placed(name, shape):
+        spec = jax.P(*[None] * axes[name], "all") if name in axes else jax.P()
+        dtype = "float32" if name in operator.positions else operator.dtype
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    def step(cotangent, *arrays):
+        result, pull = jax.vjp(operator.function, *arrays)
+        return result, pull(cotangent)
+
+    arrays = [placed(name, shape) for name, shape in operator.shapes.items()]
+    cotangent = placed("result", jax.eval_shape(operator.function, *arrays).shape)
+    return jax.jit(step).lower(cotangent, *arrays)
+
 
 BLOCKS = {
     f"{kind.__name__}_{stage.name}": (kind, stage)

@@ -118,6 +118,27 @@ def test_operator(name, mode, mesh):
     assert_none(faults)
 
 
+@pytest.mark.parametrize("name", programs.SHARDED)
+def test_other_axes_than_the_batch_stay_sharded(name):
+    """Each of four cards must hold less than one card alone, and get nothing from the others."""
+    operator, axes, kind = programs.SHARDED[name]
+    alone, together = (
+        programs.lower_sharded(operator, axes, jax.sharding.Mesh(h100s(n).devices, "all", (kind,)))
+        for n in (1, 4)
+    )
+    alone, together = alone.compile(), together.compile()
+    instructions = hlo.parse(together.as_text())
+    faults = common_faults(instructions, "training")
+    if operator.separable_call:
+        faults["kernels that are not used"] = operator.separable_call not in kernel_calls(
+            instructions
+        )
+    sizes = [program.memory_analysis() for program in (alone, together)]
+    held = [size.temp_size_in_bytes + size.output_size_in_bytes for size in sizes]
+    faults["memory"] = held[1] >= held[0] and held
+    assert_none(faults)
+
+
 @pytest.mark.parametrize("mode", ["forward", "training"])
 @pytest.mark.parametrize("name", programs.BLOCKS)
 def test_block(name, mode, mesh):

@@ -206,7 +206,7 @@ MISTAKES = {
     "levels must name": lambda: FIXED([X, X], BOXES, spatial_scale=(1, 1)),
     "levels has dtype float": lambda: FIXED(X, BOXES, levels=np.zeros((2, 3))),
     r"levels has shape \(3,\)": lambda: FIXED(X, BOXES, levels=np.zeros(3, int)),
-    r"too large for one call.*bins": lambda: jax.eval_shape(
+    r"too large: one example.*bins": lambda: jax.eval_shape(
         lambda: roi_align(X[0], jnp.zeros((2**26, 4)), output_size=7)
     ),
     "gamma is None": lambda: mmcv_deform_roi_pool(NCHW, ROWS, None, 3, gamma=None),
