@@ -12,16 +12,18 @@ jax.config.update("jax_compilation_cache_dir", str(native.ROOT / "build" / "xla-
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def _later_suite(implementation, topic):
+def _later_suite(implementation, topic, is_thorough):
     """The marker that keeps a run out of `make test`, if any, for the time it takes to compile."""
     if implementation == "tpu_host":
-        return "slow" if topic in ("values", "hard_inputs") else "thorough"
-    if implementation == "cuda_host" and topic in ("sharding", "memory"):
-        return "thorough"
+        return "slow" if topic in ("values", "hard_inputs") and not is_thorough else "thorough"
     if topic in ("sharding", "memory"):
-        return "slow"
+        is_repeated = (implementation, topic) == ("cuda_host", "sharding")
+        return "thorough" if is_thorough or is_repeated else "slow"
+    if is_thorough:  # The kernels' programs compile quickly, so CI can afford all of their cases.
+        return "thorough" if implementation == "jnp" else "slow"
     # `make test` covers these topics on the CPU kernels.
     slow = ("export", "transformations", "properties", "strict_modes")
+    slow += ("promises",) * (implementation == "cuda_host")
     return "slow" if implementation != "ffi" and topic in slow else None
 
 
@@ -76,14 +78,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker("numerical")
             if item.get_closest_marker("large"):
                 continue
-            implementation = item.callspec.params["implementation"]
-            later = _later_suite(implementation, item.path.stem.removeprefix("test_"))
-            if later == "thorough" or item.get_closest_marker("thorough"):
-                item.add_marker("thorough")
-                # The kernels' programs compile quickly, so CI can afford all of their cases.
-                later = "slow" if implementation in ("ffi", "cuda_host") else None
+            later = _later_suite(
+                item.callspec.params["implementation"],
+                item.path.stem.removeprefix("test_"),
+                bool(item.get_closest_marker("thorough")),
+            )
             if later:
                 item.add_marker(later)
+            if later == "thorough":  # CI leaves it out, even if its function is marked as slow.
+                item.own_markers = [mark for mark in item.own_markers if mark.name != "slow"]
 
 
 @pytest.fixture
