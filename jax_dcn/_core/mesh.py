@@ -27,7 +27,7 @@ def vary_together(arrays: Arrays) -> Arrays:
     }
 
 
-def _explicit_mesh(arrays: Any) -> Any:
+def explicit_mesh(arrays: Any) -> Any:
     meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays)]
     return next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if m.explicit_axes), None)
 
@@ -43,7 +43,7 @@ def on_any_mesh(function: Callable[..., jax.Array], batch_rank: int) -> Callable
     """On an explicit mesh, leaves `function` to the compiler, and shards its result by batch."""
 
     def wrapped(*arrays: Any) -> jax.Array:
-        if (mesh := _explicit_mesh(arrays)) is None:
+        if (mesh := explicit_mesh(arrays)) is None:
             return function(*arrays)
         batch = jax.typeof(jax.tree.leaves(arrays)[0]).sharding.spec[:batch_rank]
         return _left_to_compiler(function, mesh, *batch)(*arrays)
@@ -60,7 +60,7 @@ def sharded_like_operands(
     sharded in that way. With a "result" among the arrays, `evaluate` is a transpose: it gives an x
     if they have none, and otherwise an array for each position.
     """
-    if (mesh := _explicit_mesh((arrays, others))) is None:
+    if (mesh := explicit_mesh((arrays, others))) is None:
         return evaluate(spec, batch_rank, arrays, *others)
     used: set[str] = set()
 

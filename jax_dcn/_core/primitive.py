@@ -25,7 +25,7 @@ deform_p.multiple_results = True
 deform_p.def_impl(functools.partial(xla.apply_primitive, deform_p))
 
 
-def _batch_shape(rank: int, arrays: Arrays) -> tuple[int, ...]:
+def batch_shape(rank: int, arrays: Arrays) -> tuple[int, ...]:
     shapes = [array.shape[:rank] for array in arrays.values()]
     batch = tuple(next((n for n in sizes if n != 1), 1) for sizes in zip(*shapes, strict=True))
     if any(n not in (1, size) for shape in shapes for n, size in zip(shape, batch, strict=True)):
@@ -37,7 +37,7 @@ def _batch_shape(rank: int, arrays: Arrays) -> tuple[int, ...]:
 
 
 def deform(spec: Spec, batch_rank: int, operands: Arrays) -> jax.Array:
-    return _apply(spec, _batch_shape(batch_rank, operands), "result", vary_together(operands))
+    return _apply(spec, batch_shape(batch_rank, operands), "result", vary_together(operands))
 
 
 def sample_products(spec: Spec, batch_rank: int, arrays: Arrays) -> jax.Array:
@@ -45,7 +45,7 @@ def sample_products(spec: Spec, batch_rank: int, arrays: Arrays) -> jax.Array:
 
     That is the gradient of an aggregation's mask. It comes in the dtype that sums run in.
     """
-    batch, operands = _batch_shape(batch_rank, arrays), vary_together(arrays)
+    batch, operands = batch_shape(batch_rank, arrays), vary_together(arrays)
     x, rows = operands["x"], operands.pop("result")
     shape = (*batch, *position_shape(operands)[batch_rank:], 1, spec.grid.tap_count)
     operands["mask"] = jnp.zeros_like(x, wide_dtype(x.dtype), shape)
@@ -55,7 +55,7 @@ def sample_products(spec: Spec, batch_rank: int, arrays: Arrays) -> jax.Array:
 def deform_adjoint(spec: Spec, batch_rank: int, arrays: Arrays, channels: int) -> jax.Array:
     """The adjoint of `deform` as a function of an x with `channels`, applied to "result"."""
     spec.grid.check_size("output_shape", (), (), offset_groups(arrays))
-    batch, operands = _batch_shape(batch_rank, arrays), vary_together(arrays)
+    batch, operands = batch_shape(batch_rank, arrays), vary_together(arrays)
     operands = _without_nan_positions(spec, operands)
     values = operands.pop("result")
     values = jnp.broadcast_to(values, (*batch, *values.shape[batch_rank:]))

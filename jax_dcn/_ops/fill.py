@@ -1,5 +1,6 @@
 """`fill_value`: the primitive reads zeros outside the image, so the fill's share is added after."""
 
+import functools
 import numbers
 from typing import Any
 
@@ -35,18 +36,23 @@ def checked_fill(value: Any, dtype: Any, spec: Spec) -> jax.Array | None:
         held = given.astype(dtype)
     if is_traced:
         fits = has_floats or np.can_cast(given.dtype, dtype)
-        fits |= jax.typeof(given).weak_type and given.dtype.kind == "i"
     else:
         fits = np.isfinite(held) == np.isfinite(given) if has_floats else held == given
     if not fits:
-        raise ValueError(f"fill_value is {value!r}, which the {dtype} of x cannot hold.")
+        what = f"a traced {given.dtype}, all of whose values" if is_traced else f"{value!r}, which"
+        raise ValueError(f"fill_value is {what} the {dtype} of x cannot hold.")
     return jnp.asarray(held)
 
 
-def filled(spec: Spec, samples: jax.Array, offsets: jax.Array, fill: jax.Array) -> jax.Array:
-    """Takes samples `(..., C)` of an image that has zeros around it, and offsets `(..., 1, D)`."""
+def filled(
+    spec: Spec, samples: jax.Array, offsets: jax.Array, fill: jax.Array, is_a_pixel: bool
+) -> jax.Array:
+    """Takes samples `(..., C)` of an image that has zeros around it, and offsets `(..., 1, D)`.
+
+    A fill that is not finite spares the samples that give it no weight, unless it `is_a_pixel`.
+    """
     grid, is_inside = spec.grid, True
-    covered: Any = 1.0
+    outside: Any = 0.0  # The weight of the pixels outside the image.
     offsets = offsets.astype(wide_dtype(offsets.dtype, samples.dtype))
     for axis, border in enumerate(spec.borders):
         if border not in ZERO_BORDERS:
@@ -65,12 +71,17 @@ def filled(spec: Spec, samples: jax.Array, offsets: jax.Array, fill: jax.Array) 
             first, weights = -1, cubic_weights(spec.interpolation, along.fraction)
         pixels = [along.cell + (first + step) for step in range(len(weights))]
         exist = [along.inside & (pixel >= 0) & (pixel < size) for pixel in pixels]
-        covered *= sum(jnp.where(*pair, 0) for pair in zip(exist, weights, strict=True))
+        pairs = zip(exist, weights, strict=True)
+        missing = sum(jnp.where(exists, 0, weight) for exists, weight in pairs)
+        missing = jnp.where(functools.reduce(jnp.logical_or, exist), missing, 1)
+        outside += missing * (1 - outside)
         is_inside &= exist[0] & exist[-1]
     if spec.nearest:
         is_nan = jnp.isnan(offsets).any(-1) & jnp.issubdtype(samples.dtype, jnp.floating)
         return jnp.where(is_inside | is_nan, samples, fill)
     # A fill of NaN must reach neither the samples that lie inside, nor their gradients.
     wide = wide_dtype(samples.dtype)
-    share = jnp.where(is_inside, 0, fill.astype(wide)) * jnp.asarray(1 - covered, wide)
+    if not is_a_pixel:
+        is_inside |= (outside == 0) & ~jnp.isfinite(fill)
+    share = jnp.where(is_inside, 0, fill.astype(wide)) * outside.astype(wide)
     return (samples.astype(wide) + share).astype(samples.dtype)

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jax_dcn._checks import arguments as _arguments
 from jax_dcn._checks import operands as _operands
 from jax_dcn._checks.arguments import Padding, PerAxis
+from jax_dcn._core.primitive import batch_shape
 from jax_dcn._static.grid import Window
 from jax_dcn._static.roles import Arrays, offset_groups
 from jax_dcn._static.sizes import wide_dtype
@@ -31,7 +32,8 @@ def checked_fields(
     space = _operands.spatial_shape(x, len(taps))
     window = _arguments.make_window(space, taps, strides, padding, kernel_dilation)
     fields = _operands.fields(x, offsets, mask, window)
-    shape = (*x.shape[: -len(taps) - 1], *window.out, offset_groups(fields), window.tap_count)
+    batch = batch_shape(x.ndim - len(taps) - 1, {"x": x, **fields})
+    shape = (*batch, *window.out, offset_groups(fields), window.tap_count)
     return window, {
         name: jnp.broadcast_to(f.astype(wide_dtype(f.dtype)), shape + f.shape[len(shape) :])
         for name, f in fields.items()

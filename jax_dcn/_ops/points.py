@@ -147,10 +147,18 @@ def as_offsets(spec: Spec, field: jax.Array) -> Arrays:
     return {"offsets": (lax.stop_gradient(field) if spec.nearest else field)[..., None, None, :]}
 
 
-def sample(spec: Spec, x: jax.Array, field: jax.Array, fill: jax.Array | None) -> jax.Array:
+def sample(
+    spec: Spec,
+    x: jax.Array,
+    field: jax.Array,
+    fill: jax.Array | None,
+    fill_is_a_pixel: bool = False,
+) -> jax.Array:
     def evaluate(spec: Spec, batch_rank: int, arrays: Arrays, fill: jax.Array | None) -> jax.Array:
         found = deform(spec, batch_rank, arrays)
-        return found if fill is None else filled(spec, found, arrays["offsets"][..., 0, :], fill)
+        if fill is None:
+            return found
+        return filled(spec, found, arrays["offsets"][..., 0, :], fill, fill_is_a_pixel)
 
     arrays = {"x": x, **as_offsets(spec, field)}
     return sharded_like_operands(evaluate, spec, x.ndim - spec.grid.rank - 1, arrays, fill)

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from jax_dcn._checks.arguments import integer, is_sequence, one_of
 from jax_dcn._checks.operands import float_array
+from jax_dcn._core.mesh import on_any_mesh
 from jax_dcn._static.sizes import MAX_EXTENT, is_static, wide_dtype
 from jax_dcn.compat._sampling import _flag
 
@@ -89,7 +90,8 @@ def torch_interpolate(
         if size is not None:
             raise ValueError("recompute_scale_factor is True, which needs scale_factor, not size.")
         scales = [None] * len(space)
-    return _interpolate(x, tuple(sizes), tuple(scales), mode, aligned)
+    static = tuple(sizes), tuple(scales), mode, aligned
+    return on_any_mesh(lambda x: _interpolate(x, *static), 2)(x)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jax_dcn._checks import arguments
 from jax_dcn._checks.arguments import Options
 from jax_dcn._checks.operands import as_array
+from jax_dcn._core.mesh import explicit_mesh, on_any_mesh
 from jax_dcn._geometry import Along, as_int32
 from jax_dcn._ops.fill import is_plain_zero
 from jax_dcn._ops.points import sample, sampling_spec
@@ -167,9 +168,13 @@ def _as_floats(line: jax.Array, size: int, dtype: np.dtype, spec: Spec) -> jax.A
 
 
 def _sample(spec: Spec, x: jax.Array, lines: list[jax.Array], cval: Any) -> jax.Array:
-    # The coordinates are flattened first, so that XLA can fuse the stack and need not store it.
-    points = jnp.stack([line.ravel() for line in lines], -1)
-    return sample(spec, x[..., None], points, cval).reshape(lines[0].shape)
+    if explicit_mesh((x, lines)):  # Sharded axes cannot be merged, and a stack needs one sharding.
+        zeros = sum(map(jnp.zeros_like, lines))
+        points = jnp.stack([line + zeros for line in lines], -1)
+    else:  # XLA can fuse the stack of flat coordinates, and need not store it.
+        points = jnp.stack([line.ravel() for line in lines], -1)
+    found = sample(spec, x[..., None], points, cval, fill_is_a_pixel=True)
+    return found[..., 0].reshape(lines[0].shape)
 
 
 def _through_pixels(spec: Spec, x: jax.Array, lines: list[jax.Array], cval: Any) -> jax.Array:
@@ -195,9 +200,13 @@ def _coefficients(x: jax.Array, border: str, cval: Any) -> jax.Array:
     """
     if 0 in x.shape:
         raise ValueError(f"input has shape {x.shape}, but a spline needs at least one pixel.")
-    for axis in range(x.ndim):
-        x = _along_axis(x, axis, border, cval)
-    return x
+
+    def along_all_axes(x: jax.Array, cval: Any) -> jax.Array:
+        for axis in range(x.ndim):
+            x = _along_axis(x, axis, border, cval)
+        return x
+
+    return on_any_mesh(along_all_axes, 0)(x, cval)
 
 
 def _along_axis(x: jax.Array, axis: int, border: str, cval: Any) -> jax.Array:

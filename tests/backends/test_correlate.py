@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("implementation")
     "case",
     [
         Correlation(space=(1, 3), taps=(4, 5), channels=40, dtype="float32"),
-        Correlation(taps=(2, 2), channels=2, dilation=2, dtype="float32"),
+        thorough(Correlation(taps=(2, 2), channels=2, dilation=2, dtype="float32")),
         thorough(Correlation(space=(7,), taps=(4,), channels=70, border="wrap")),
         thorough(Correlation(space=(3, 2, 4), taps=(2, 1, 2), channels=36, border="symmetric")),
         thorough(Correlation(taps=(1, 1), workspace_bytes=1, reproducible=True)),
@@ -98,3 +98,12 @@ def test_a_fill_of_labels_is_exact():
     labels, at = np.array([[2**60 + 1], [5]]), np.array([[-0.6], [0.4], [1.5], [np.inf]])
     found = jax_dcn.sample_points(labels, at, interpolation="nearest", fill_value=-(2**60) - 1)
     assert found.ravel().tolist() == [-(2**60) - 1, 2**60 + 1, -(2**60) - 1, -(2**60) - 1]
+
+
+@pytest.mark.parametrize("interpolation", ["linear", thorough("cubic")])
+def test_a_fill_spares_the_samples_on_the_last_pixels(interpolation):
+    x, flow = np.float32(np.arange(6).reshape(1, 6, 1)), np.zeros((1, 6, 2), np.float32)
+    flow[0, 2, 1] = 0.3
+    warp = jax.jit(lambda v: jax_dcn.warp(x, flow, interpolation=interpolation, fill_value=v))
+    for fill in (np.nan, -np.inf, 1e20):
+        np.testing.assert_array_equal(warp(fill), warp(0.0))

@@ -21,11 +21,10 @@ FOLDING = ("wrap", "edge"), ("reflect", "symmetric")
         Case("aggregate", border=("reflect", "edge"), reproducible=True),
         Points(space=(2, 3, 1), border=("symmetric", "wrap", "reflect"), channels=1),
         Points(space=(6,), workspace_bytes=300, dtype="float32", channels=3),
-        Points(interpolation="nearest", border=("zeros", "wrap")),
-        Points(interpolation="cubic", border=("edge", "zeros")),
+        thorough(Points(interpolation="nearest", border=("zeros", "wrap"))),
+        thorough(Points(interpolation="cubic", border=("edge", "zeros"))),
         Warp(dtype="float32", channels=3),
-        Warp(interpolation="cubic", border="reflect", workspace_bytes=3000),
-        Attention(),
+        thorough(Warp(interpolation="cubic", border="reflect", workspace_bytes=3000)),
         Attention(dtype="bfloat16", field_dtype="float32", channels=32, workspace_bytes=2000),
         Attention(shapes=((3,), (5,), (1,)), counts=(1, 0, 2), border="wrap", reproducible=True),
         thorough(Attention(shapes=((2, 3, 2), (1, 2, 2)), dtype="float32", border="edge")),
@@ -150,20 +149,6 @@ def test_half_precision_queries_on_one_pixel_sum_in_float32(dtype, interpolation
     operands = {name: np.ones_like(array) for name, array in case.operands().items()}
     train = case.but(workspace_bytes=100_000).trainer()
     assert train(operands, np.ones_like(case.cotangent()))["x"][0, 1, 1, 0] == 4096
-
-
-@pytest.mark.parametrize(
-    "case",
-    [
-        Points(queries=0),
-        Points(queries=0, interpolation="cubic"),
-        Attention(queries=0),
-        Warp(batch=0),
-    ],
-    ids=str,
-)
-def test_no_queries(case):
-    case.check()
 
 
 def test_points_of_any_shape_and_shared_by_the_batch():

@@ -12,7 +12,18 @@ import pytest
 import jax_dcn
 from jax_dcn.compat import map_coordinates
 from tests import native
-from tests.cases import OUR_CALLS, Boxes, Case, Points, Pyramid, Splat, Transposed, Warp, thorough
+from tests.cases import (
+    OUR_CALLS,
+    Boxes,
+    Case,
+    Correlation,
+    Points,
+    Pyramid,
+    Splat,
+    Transposed,
+    Warp,
+    thorough,
+)
 from tests.table import ROWS, each_row, position_names, shapes_of, sized
 
 MIB = 1 << 20
@@ -163,6 +174,10 @@ def test_every_row_keeps_the_bound(implementation, case, mode, size, dtype):
     # Tangents count as operands. A loss holds the result and its cotangent, which are its own.
     most = 4 * MIB + (4 if mode in ("jvp", "hvp") else 2) * wide_bytes(arguments)
     most += 2 * wide_bytes(arguments[1]) * (mode == "loss")
+    if isinstance(case, Correlation) or getattr(case, "fill", 0):
+        most += wide_bytes(arguments)
+    if isinstance(case, Pyramid):  # The row makes its second map, which is an operand too.
+        most += 2 * wide_bytes(arguments[0]["x"]) // 4
     assert temporaries(MODES[mode](case), *arguments) <= most
 
 

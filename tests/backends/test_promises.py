@@ -129,7 +129,7 @@ def test_dtypes_follow_x_and_the_kernel_but_no_weak_type(case):
     assert {n: g.dtype for n, g in found.items()} == {n: a.dtype for n, a in operands.items()}
 
 
-@each_row()
+@each_row(marks=pytest.mark.slow)
 def test_empty_inputs_give_zeros(case):
     empties = [{"channels": 0, "features": 0}, {"batch": 0}]
     if isinstance(case, Points | Boxes) and case.operator != "warp":

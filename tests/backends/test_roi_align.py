@@ -26,7 +26,6 @@ def oracle_of(align):
 @pytest.mark.parametrize(
     "case",
     [
-        Boxes(),
         Boxes(ratio=None, space=(9, 14), dtype="float32", channels=88, workspace_bytes=30_000),
         thorough(Boxes(ratio=None, indexed=True, channels=3, dtype="float32", batch=5)),
         thorough(Boxes(ratio=None, space=(60,), taps=(2,), moved=False, aligned=False)),

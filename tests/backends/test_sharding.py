@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_dcn.compat import map_coordinates, torch_interpolate
 from tests.cases import (
     Attention,
     Boxes,
@@ -320,3 +321,36 @@ def test_any_other_sharding_is_right(kind):
     with jax.set_mesh(mesh):
         found = TILED.trainer()(placed, cotangent)
     assert_trees_close(found, TILED.expected(operands, cotangent))
+
+
+@pytest.mark.parametrize(
+    ("order", "image", "rows", "columns"),
+    [
+        (1, P(), P("data"), P("data")),
+        (0, P(), P(None, "data"), P()),
+        (3, P("data"), P(), P("data")),
+    ],
+    ids=str,
+)
+def test_map_coordinates_on_an_explicit_mesh(order, image, rows, columns):
+    random = np.random.default_rng(0)
+    arrays = random.normal(size=(8, 5)), *random.uniform(-2, 9, (2, 8, 4))
+
+    def train(*arrays):
+        result, pull = jax.vjp(lambda x, *at: map_coordinates(x, at, order, cval=2.0), *arrays)
+        return result, pull(result)
+
+    expected = jax.jit(train)(*arrays)
+    with jax.set_mesh(mesh_of((4,), AxisType.Explicit)):
+        found = jax.jit(train)(*jax.device_put(arrays, (image, rows, columns)))
+    assert found[0].addressable_shards[0].data.size == 8
+    assert_trees_close(found, expected)
+
+
+@pytest.mark.only("jnp")
+def test_resizing_an_image_that_is_sharded_in_space():
+    x = np.arange(24.0).reshape(1, 1, 8, 3)
+    resize = jax.jit(lambda x: torch_interpolate(x, scale_factor=2, mode="bilinear"))
+    expected = resize(x)
+    with jax.set_mesh(mesh_of((4,), AxisType.Explicit)):
+        assert_trees_close(resize(jax.device_put(x, P(None, None, "data"))), expected)

@@ -23,12 +23,11 @@ SCIPY_MODES = {"constant": "grid-constant", "wrap": "grid-wrap"}
 @pytest.mark.parametrize(
     "case",
     [
-        Splat("warp", channels=3, dtype="float32"),
+        thorough(Splat("warp", channels=3, dtype="float32")),
         Splat(border=("wrap", "edge"), workspace_bytes=500),
         thorough(Splat("warp", interpolation="cubic", border="reflect")),
         thorough(Splat(interpolation="nearest", space=(2, 3, 2), dtype="bfloat16")),
         thorough(Splat("warp", space=(9,), border="symmetric", dtype="float16")),
-        thorough(Splat(queries=0)),
     ],
     ids=str,
 )

@@ -111,9 +111,9 @@ MISTAKES = {
     "has no pixels to fill": lambda: sampled(border="edge", fill_value=1),
     "float16 of x cannot hold": lambda: sampled("float16", fill_value=1e20),
     "uint8 of x cannot hold": lambda: sampled("uint8", interpolation="nearest", fill_value=-1),
-    "int32 of x cannot hold": lambda: jax.jit(
-        lambda fill: sampled("int32", interpolation="nearest", fill_value=fill)
-    )(0.5),
+    "a traced int64.*int8 of x cannot hold": lambda: jax.jit(
+        lambda fill: sampled("int8", interpolation="nearest", fill_value=fill)
+    )(300),
     "expected one real number": lambda: sampled(fill_value=ones(3)),
     r"queries has shape \(7, 4\)": lambda: correlate(ones(4, 5, 3), ones(7, 4), ones(7, 2)),
     r"queries has shape \(6, 3\)": lambda: correlate(ones(4, 5, 3), ones(6, 3), ones(7, 2)),

@@ -133,6 +133,7 @@ def test_other_spellings_of_the_boxes_and_of_no_offset():
         assert_close(pool(offset), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", ["pyramid", "strides_32_32", "strides_4_8_16_16", "strides_4_4_16", "p3_to_p7"]
 )

@@ -168,3 +168,9 @@ def test_attention_plot_mistakes(change, message):
     arguments = {"image": np.zeros((4, 4)), "shapes": ((4, 4), (2, 2))}
     with pytest.raises(ValueError, match=message):
         plot.attention(**{**arguments, "points": np.zeros((3, 1, 4, 2)), **change})
+
+
+def test_positions_in_an_image_that_the_batch_shares():
+    offsets = np.arange(3.0).reshape(3, 1, 1, 1, 1)
+    found = sampling_positions(np.ones((1, 1, 2)), offsets, kernel_size=(1,))
+    np.testing.assert_array_equal(found, offsets)
