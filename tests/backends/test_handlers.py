@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests import native
-from tests.cases import Case, assert_close
+from tests.cases import Case, assert_close, assert_trees_close
 
 pytestmark = pytest.mark.only("ffi", "cuda_host")
 
@@ -203,6 +203,18 @@ def test_loaded_kernels_are_not_queried_again(calls):
         call(*each)
         counts.append(native.install().cuda_host_count_loads())
     assert min(counts) == max(counts) > 0
+
+
+def test_an_origin_moves_every_tap_and_is_clamped(calls):
+    for target, operands, results in calls:
+
+        def at(*origin, arguments=(target, operands, results)):
+            target, operands, results = arguments
+            return call(target, operands | {"origin": np.int32(origin)}, results)
+
+        assert_trees_close(at(2, 1), call(target, operands, results, pad_low=(-1, 0)))
+        assert_trees_close(at(-(2**31), -1), call(target, operands, results))
+        assert not any(np.any(array) for array in at(2**31 - 1, 2**31 - 1))
 
 
 @pytest.mark.only("cuda_host")
