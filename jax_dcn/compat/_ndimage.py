@@ -226,11 +226,13 @@ def _along_axis(x: jax.Array, axis: int, border: str, cval: Any) -> jax.Array:
 
     def near_border(first: Any, count: Any) -> jax.Array:
         cells = lax.iota(jnp.int32, count + 2 * reach) + as_int32(first - reach)
-        index, exists = Along(cells, cells, jnp.ones((), bool), as_int32(size), border).pixel(0)
+        index, _ = Along(cells, cells, jnp.ones((), bool), as_int32(size), border).pixel(0)
         pixels = jnp.take(x, index, axis, mode="clip")
-        if border == "zeros":
-            exists = jnp.expand_dims(exists, [other for other in range(x.ndim) if other != axis])
-            pixels = jnp.where(exists, pixels, 0 if cval is None else cval)
+        if border == "zeros":  # jax2onnx gives a broadcast of `exists` the wrong shape.
+            at = lax.broadcasted_iota(jnp.int32, pixels.shape, axis) + as_int32(first - reach)
+            pixels = jnp.where(
+                (at >= 0) & (at < as_int32(size)), pixels, 0 if cval is None else cval
+            )
         return filtered(pixels)
 
     if not is_static(size) or size <= 4 * reach:

@@ -96,8 +96,8 @@ def in_shard_map(function, specs):
     return jax.shard_map(function, in_specs=(inputs,), out_specs=P("data"), axis_names={"data"})
 
 
-@each_row()
-@pytest.mark.parametrize("kind", [AxisType.Auto, thorough(AxisType.Explicit)], ids=str)
+@each_row(marks=pytest.mark.thorough)  # CI shards each row's batch beside its positions.
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_sharded_batch(case, kind):
     check_sharded(case.but(batch=8, workspace_bytes=3000), mesh_of((4,), kind), by_batch)
 

@@ -218,19 +218,24 @@ SHARDED = {
 }
 
 
-def lower_sharded(operator, axes, mesh):
-    def placed(name, shape):
+def placed(operator, axes, mesh):
+    """The cotangent, and then the operands."""
+
+    def like(name, shape):
         spec = jax.P(*[None] * axes[name], "all") if name in axes else jax.P()
         dtype = "float32" if name in operator.positions else operator.dtype
         return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
 
+    arrays = [like(name, shape) for name, shape in operator.shapes.items()]
+    return like("result", jax.eval_shape(operator.function, *arrays).shape), *arrays
+
+
+def lower_sharded(operator, axes, mesh):
     def step(cotangent, *arrays):
         result, pull = jax.vjp(operator.function, *arrays)
         return result, pull(cotangent)
 
-    arrays = [placed(name, shape) for name, shape in operator.shapes.items()]
-    cotangent = placed("result", jax.eval_shape(operator.function, *arrays).shape)
-    return jax.jit(step).lower(cotangent, *arrays)
+    return jax.jit(step).lower(*placed(operator, axes, mesh))
 
 
 BLOCKS = {

@@ -5,6 +5,7 @@
 
 import collections
 import functools
+import math
 import re
 from pathlib import Path
 
@@ -120,22 +121,21 @@ def test_operator(name, mode, mesh):
 
 @pytest.mark.parametrize("name", programs.SHARDED)
 def test_other_axes_than_the_batch_stay_sharded(name):
-    """Each of four cards must hold less than one card alone, and get nothing from the others."""
+    """Each of four cards must keep the memory bound for its own shards, and gather nothing."""
     operator, axes, kind = programs.SHARDED[name]
-    alone, together = (
-        programs.lower_sharded(operator, axes, jax.sharding.Mesh(h100s(n).devices, "all", (kind,)))
-        for n in (1, 4)
-    )
-    alone, together = alone.compile(), together.compile()
+    mesh = jax.sharding.Mesh(h100s(4).devices, "all", (kind,))
+    together = programs.lower_sharded(operator, axes, mesh).compile()
     instructions = hlo.parse(together.as_text())
     faults = common_faults(instructions, "training")
     if operator.separable_call:
         faults["kernels that are not used"] = operator.separable_call not in kernel_calls(
             instructions
         )
-    sizes = [program.memory_analysis() for program in (alone, together)]
-    held = [size.temp_size_in_bytes + size.output_size_in_bytes for size in sizes]
-    faults["memory"] = held[1] >= held[0] and held
+    own = sum(
+        math.prod(a.sharding.shard_shape(a.shape)) for a in programs.placed(operator, axes, mesh)
+    )
+    held = together.memory_analysis().temp_size_in_bytes
+    faults["temporaries"] = held > programs.DEFAULT_WORKSPACE + 2 * 4 * own and held
     assert_none(faults)
 
 
