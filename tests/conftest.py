@@ -23,7 +23,7 @@ def _later_suite(implementation, topic, is_thorough):
         return "thorough" if implementation == "jnp" else "slow"
     # `make test` covers these topics on the CPU kernels.
     slow = ("export", "transformations", "properties", "strict_modes")
-    slow += ("promises",) * (implementation == "cuda_host")
+    slow += ("promises", "correlate") * (implementation == "cuda_host")
     return "slow" if implementation != "ffi" and topic in slow else None
 
 
