@@ -23,7 +23,9 @@ def _later_suite(implementation, topic, is_thorough):
         return "thorough" if implementation == "jnp" else "slow"
     # `make test` covers these topics on the CPU kernels.
     slow = ("export", "transformations", "properties", "strict_modes")
-    slow += ("promises", "correlate") * (implementation == "cuda_host")
+    slow += ("correlate",)
+    if implementation == "cuda_host":
+        slow += ("promises", "family", "roi_align", "splat", "hard_inputs")
     return "slow" if implementation != "ffi" and topic in slow else None
 
 
