@@ -154,6 +154,40 @@ def test_narrow_groups_are_located_together(implementation, width):
     assert checked_plans(case)[0]["bundle_groups"] == 4
 
 
+DENSE = Case("aggregate", batch=3, space=(9, 8), taps=(3, 3), channels=16, dtype="float32")
+IN_PLANES = [
+    DENSE,
+    DENSE.but(operator="conv", channels=3, offset_groups=3, border="open"),
+    DENSE.but(operator="conv", channels=32, dtype="bfloat16", field_dtype="float32"),
+    DENSE.but(operator="sample", space=(50,), taps=(5,), channels=6, dtype="float64"),
+    DENSE.but(batch=1, space=(20, 3, 4), taps=(3, 1, 3), channels=24, padding=((1, 1),) * 3),
+    Attention(shapes=((6, 3), (2, 7), (1, 1)), counts=(2, 1, 2), queries=60, dtype="float32"),
+]
+
+
+@pytest.mark.parametrize("case", IN_PLANES, ids=str)
+def test_planes(implementation, case):
+    assert all(plan["has_planes"] for plan in checked_plans(case))
+
+
+@pytest.mark.parametrize("case", IN_PLANES, ids=str)
+def test_planes_change_no_derivative_beside_what_is_not_finite(implementation, case):
+    operands, tangents = case.operands(), case.but(seed=1).operands()
+    offsets = operands["offsets"].reshape(-1)
+    offsets[::5] = np.round(offsets[::5])
+    offsets[:: offsets.size // 6][:6] = [np.nan, np.inf, -np.inf, 2.0**30 - 64, -1e9, 3e38]
+    operands["x"].reshape(-1)[[0, -1]] = np.inf, np.nan
+
+    def derivatives(case, has_planes):
+        train = case.trainer()
+        moved = jax.jit(lambda *at: jax.jvp(lambda a: train(a, case.cotangent()), *at))
+        found, plan = rehearsed(lambda: moved((operands,), (tangents,)), 1)
+        assert plan["has_planes"] == has_planes
+        return found
+
+    assert_trees_close(derivatives(case, True), derivatives(case.but(workspace_bytes=200), False))
+
+
 def test_scattered_points_keep_within_the_memory_bound(implementation):
     case = Points(batch=1, space=(40, 40), queries=2000, channels=3, workspace_bytes=1000)
     operands = case.operands()

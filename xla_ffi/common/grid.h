@@ -114,6 +114,7 @@ template <class Real, class Int>
 struct Location {
   Int low, high;
   Real fraction;
+  Int cell;  // With a border of zeros, it is from -1 to size - 1 if either pixel exists.
 };
 
 // Whether a grid needs more than `locate<false>` does.
@@ -163,7 +164,7 @@ JAX_DCN_INLINE Location<Real, Int> locate(const Grid& grid, int axis, Real offse
     low = near ? (low < size ? low : mirror - low) : none;
     high = near ? (high < size ? high : mirror - high) : none;
   }
-  return {low, Folds && grid.nearest ? none : high, fraction};
+  return {low, Folds && grid.nearest ? none : high, fraction, cell};
 }
 
 // Corners are numbered row-major, like taps.

@@ -28,7 +28,7 @@ class Backward : Pass<T, Rank> {
         reads_x_(problem.has_dots() || problem.kernel_gradient),
         has_scalars_(problem.width() == 1 && !problem.offsets_tangent),
         set_(problem.offsets_tangent ? Set::kMoved : Set::kPlain),
-        samples_(problem, plan.bundle_groups),
+        samples_(problem, plan),
         x_gradient_(problem, plan, problem.x_gradient, channels),
         cotangent_(plan.has_strips ? plan.portion_rows * problem.features : 0),
         scratch_(filter ? plan.portion_rows * layout_.row_stride : 0),
@@ -90,10 +90,10 @@ class Backward : Pass<T, Rank> {
         return;
       }
     }
-    const auto dot =
-        loops_for<T, kCorners>(problem_.grid, layout_.run, [](auto loops) { return loops.dot; });
-    const auto sample =
-        loops_for<T, kCorners>(problem_.grid, layout_.run, [](auto all) { return all.sample; });
+    const auto dot = loops_for<T, kCorners>(problem_.grid, plan_, layout_.run,
+                                            [](auto loops) { return loops.dot; });
+    const auto sample = loops_for<T, kCorners>(problem_.grid, plan_, layout_.run,
+                                               [](auto all) { return all.sample; });
     const Located<T> located = samples_.in(x_, group, set_);
     bool adds = false;
     this->for_each_run(group, [&](Range run, int64_t channel) {
@@ -112,7 +112,7 @@ class Backward : Pass<T, Rank> {
                                         layout_.runs(pulled, row, group));
       }
     }
-    const auto add = loops_for<T, kCorners>(problem_.grid, layout_.run,
+    const auto add = loops_for<T, kCorners>(problem_.grid, plan_, layout_.run,
                                             [](auto loops) { return loops.scatter; });
     const Located<T> located = samples_.in(x_gradient_, group, set_);
     this->for_each_run(group, [&](Range run, int64_t channel) {

@@ -7,7 +7,7 @@ namespace jax_dcn::cpu::JAX_DCN_VARIANT {
 
 // `run` is the channels within their offset group. Short runs get loops of a fixed `Length`, since
 // the loop would cost as much as its body. A `Length` of 0 stands for any.
-template <class T, int Corners, int Length>
+template <class T, int Corners, int Length, bool InPlanes>
 struct ChannelLoops {
   using S = Stored<T>;
   using Bundle = Located<T>;
@@ -21,9 +21,10 @@ struct ChannelLoops {
     JAX_DCN_INLINE Sample(const Bundle& bundle, int64_t index, int64_t channel) {
       JAX_DCN_UNROLL
       for (int corner = 0; corner < Corners; ++corner) {
-        const int64_t at = corner * bundle.stride + index;
-        pixels[corner] = reinterpret_cast<E*>(bundle.addresses[at]) + channel;
-        weights[corner] = bundle.weights[at];
+        pixels[corner] = bundle.template pixel<E, InPlanes>(corner, index) + channel;
+        // In a plane, the two corners of a line lie side by side. Saying so saves a register.
+        if (InPlanes && Length && corner % 2) pixels[corner] = pixels[corner - 1] + Length;
+        weights[corner] = bundle.weights[corner * bundle.stride + index];
       }
     }
 
@@ -172,20 +173,21 @@ struct ChannelLoops {
 
 // Calls `pick(loops)` with the `ChannelLoops` for runs of `length`, and returns what it does.
 template <class T, int Corners, int Length = (sizeof(T) == 4 ? 32 : 0), class Pick>
-auto loops_for(int64_t length, const Pick& pick) {
+auto loops_for(const Plan& plan, int64_t length, const Pick& pick) {
   if constexpr (Length > 0) {
     constexpr int kNext = Length > 4 ? Length / 2 : Length == 4 ? 3 : Length == 3 ? 1 : 0;
-    if (length != Length) return loops_for<T, Corners, kNext>(length, pick);
+    if (length != Length) return loops_for<T, Corners, kNext>(plan, length, pick);
   }
-  return pick(ChannelLoops<T, Corners, Length>{});
+  return plan.has_planes ? pick(ChannelLoops<T, Corners, Length, true>{})
+                         : pick(ChannelLoops<T, Corners, Length, false>{});
 }
 
 // The same, but a long run of a nearest sample leaves out all corners but the first, which are
 // outside the image. Their `dots` keep their initial zeros.
 template <class T, int Corners, class Pick>
-auto loops_for(const Grid& grid, int64_t length, const Pick& pick) {
-  if (grid.nearest && length > 32) return pick(ChannelLoops<T, 1, 0>{});
-  return loops_for<T, Corners>(length, pick);
+auto loops_for(const Grid& grid, const Plan& plan, int64_t length, const Pick& pick) {
+  if (grid.nearest && length > 32) return pick(ChannelLoops<T, 1, 0, false>{});
+  return loops_for<T, Corners>(plan, length, pick);
 }
 
 }  // namespace jax_dcn::cpu::JAX_DCN_VARIANT

@@ -44,7 +44,7 @@ class Forward : Pass<T, Rank> {
   }
 
  private:
-  using Loops = ChannelLoops<T, kCorners, 0>;
+  using Loops = ChannelLoops<T, kCorners, 0, false>;
 
   struct Term {
     const S* kernel;
@@ -56,7 +56,7 @@ class Forward : Pass<T, Rank> {
 
   struct WorkerMemory {
     explicit WorkerMemory(const Forward& pass)
-        : samples(pass.problem_, pass.plan_.bundle_groups),
+        : samples(pass.problem_, pass.plan_),
           columns(pass.terms_[0].product ? pass.terms_.size() * pass.columns_size() : 0),
           sums(pass.plan_.portion_rows, pass.problem_.features, pass.plan_.has_strips) {}
 
@@ -76,10 +76,10 @@ class Forward : Pass<T, Rank> {
     };
     if constexpr (kPerWord == 1) {
       if (moved && problem_.x_tangent && problem_.moves_weights()) {
-        return terms_.push_back(loops_for<T, 2 * kCorners>(layout_.run, make));
+        return terms_.push_back(loops_for<T, 2 * kCorners>(plan_, layout_.run, make));
       }
     }
-    terms_.push_back(loops_for<T, kCorners>(problem_.grid, layout_.run, make));
+    terms_.push_back(loops_for<T, kCorners>(problem_.grid, plan_, layout_.run, make));
   }
 
   // The two sets lie one after the other, so a bundle that starts at the first has both.

@@ -1,13 +1,10 @@
 // The pixels of a slab of images, where samples read them or add to their gradient.
 //
-// That is x itself, unless its offset groups are narrow and densely sampled. Each group is then
-// copied into a *plane* of its own, which keeps its neighbourhood in the first-level cache.
-// Between products, which clear the caches, that gains no more than the copy costs.
+// That is x itself, unless the plan copies it into planes (see planes.h).
 #pragma once
 
 #include "cpu/lookahead.h"
-#include "cpu/scratch.h"
-#include "cpu/stored.h"
+#include "cpu/planes.h"
 
 namespace jax_dcn::cpu::JAX_DCN_VARIANT {
 
@@ -17,18 +14,11 @@ struct GroupAddress {
   uint32_t step;
 };
 
-template <class T, class S>
-bool planes_pay(const ProblemOf<T, S>& problem) {
-  constexpr int64_t kWideBytes = 4 * kCacheLine;
-  const Grid& grid = problem.grid;
-  return !problem.kernel && problem.groups > 1 &&
-         problem.width() * int64_t{sizeof(T)} < kWideBytes &&
-         int64_t{grid.positions} * grid.taps >= 2 * int64_t{grid.pixels};
-}
-
 // `E` is const for an operand.
 template <class E>
 class Pixels {
+  using Element = std::remove_const_t<E>;
+
  public:
   // Only the channels in `slice` are copied or cleared.
   template <class T, class S>
@@ -39,12 +29,14 @@ class Pixels {
         width_(problem.width()),
         slice_(slice),
         groups_(slice.in_units(width_)),
-        plane_size_(padded_stride<Element>(plan.slab_images * grid_.pixels * width_)),
-        planes_(whole && plan.has_planes ? groups_.count * plane_size_ : 0) {}
+        layout_(problem, plan.slab_images),
+        planes_(whole && plan.has_planes ? groups_.count * layout_.size : 0) {}
 
+  Element* plane(int64_t group) const { return &planes_[(group - groups_.first) * layout_.size]; }
+
+  // Without planes.
   GroupAddress group(int64_t index) const {
-    const auto step = static_cast<uint32_t>((planes_.data() ? width_ : channels_) * sizeof(E));
-    if (planes_.data()) return {reinterpret_cast<uintptr_t>(plane(index)), step};
+    const auto step = static_cast<uint32_t>(channels_ * sizeof(E));
     return {reinterpret_cast<uintptr_t>(first_ + index * width_) - open_.first * step, step};
   }
 
@@ -55,13 +47,7 @@ class Pixels {
     first_ = place ? place : whole_ + (image * grid_.pixels + pixels.first) * channels_;
     open_ = pixels;
     if (planes_.data()) {
-      for_each_group_piece(workers, [&](Element* plane, E* own, int64_t count) {
-        if constexpr (std::is_const_v<E>) {
-          copy_rows(plane, width_, own, channels_, count, width_);
-        } else {
-          std::fill_n(plane, count * width_, 0);
-        }
-      });
+      for_each_piece("fill planes", workers, [&](Range piece) { fill_planes(piece); });
     } else if constexpr (!std::is_const_v<E>) {
       for_each_piece("clear pixels", workers, [&](Range piece) {
         if (slice_.count == channels_) {
@@ -78,8 +64,13 @@ class Pixels {
   // Ends a slab of a gradient.
   void close(const Workers& workers) const {
     if (!planes_.data()) return;
-    for_each_group_piece(workers, [&](Element* plane, E* own, int64_t count) {
-      copy_rows(own, channels_, plane, width_, count, width_);
+    for_each_piece("empty planes", workers, [&](Range piece) {
+      for_each_line(piece, [&](int64_t pixel, Range line) {
+        for (int64_t g = groups_.first; g < groups_.end(); ++g) {
+          copy_rows(at(pixel) + g * width_, channels_, plane(g) + line.first, width_, line.count,
+                    width_);
+        }
+      });
     });
   }
 
@@ -92,7 +83,12 @@ class Pixels {
     const int64_t line = grid_.pixels / grid_.levels[0].sizes[0];
     const auto add = [&](int64_t first, int64_t count) {
       const Range ahead = open_.within({first + kLinesAhead * line, count});
-      if (ahead.count > 0) lookahead.add(at(ahead.first), ahead.count * channels_);
+      if (ahead.count <= 0) return;
+      if (!planes_.data()) return lookahead.add(at(ahead.first), ahead.count * channels_);
+      const int64_t from = layout_.line_from(ahead.first).first;
+      for (int64_t g = groups_.first; g < groups_.end(); ++g) {
+        lookahead.add(plane(g) + from, ahead.count * width_);
+      }
     };
     const int64_t first = positions.first - images.first * grid_.positions;
     if (!in_strip) return add(first * per_position, positions.count * per_position);
@@ -106,11 +102,9 @@ class Pixels {
   }
 
  private:
-  using Element = std::remove_const_t<E>;
   static constexpr int64_t kPieceSize = (16 << 10) / sizeof(E);
 
   E* at(int64_t pixel) const { return first_ + (pixel - open_.first) * channels_; }
-  Element* plane(int64_t group) const { return &planes_[(group - groups_.first) * plane_size_]; }
 
   // Calls `body(pixels)` for pieces of the open pixels that fit the first-level cache.
   template <class Body>
@@ -122,21 +116,48 @@ class Pixels {
     });
   }
 
-  // Calls `body(in the plane, in the slab, pixels)` for each group of each piece.
+  // Calls `body(first pixel, line)` for each part of a line, given as its index and its pixels.
   template <class Body>
-  void for_each_group_piece(const Workers& workers, const Body& body) const {
-    for_each_piece("copy planes", workers, [&](Range piece) {
-      for (int64_t g = groups_.first; g < groups_.end(); ++g) {
-        body(plane(g) + piece.first * width_, at(piece.first) + g * width_, piece.count);
+  void for_each_line(Range pixels, const Body& body) const {
+    for (int64_t pixel = pixels.first; pixel < pixels.end();) {
+      Range line = layout_.line_from(pixel);
+      line.count = std::min(line.count, pixels.end() - pixel);
+      body(pixel, line);
+      pixel += line.count;
+    }
+  }
+
+  // Writes some pixels and the zeros before each. Around the open ones, it clears all that their
+  // samples can reach.
+  void fill_planes(Range pixels) const {
+    const int64_t margin = layout_.margin;
+    const auto clear = [&](int64_t first, int64_t end) {
+      for (int64_t g = groups_.first; first < end && g < groups_.end(); ++g) {
+        std::fill(plane(g) + first, plane(g) + end, Element{});
       }
-    });
+    };
+    const auto after = [&](int64_t pixel) { return layout_.line_from(pixel).first + width_; };
+    const bool starts = pixels.first == open_.first;
+    if (starts) clear(0, margin);
+    int64_t done = starts ? after(pixels.first) - width_ - margin : after(pixels.first - 1);
+    if constexpr (std::is_const_v<E>) {
+      for_each_line(pixels, [&](int64_t pixel, Range line) {
+        clear(done, line.first);
+        for (int64_t g = groups_.first; g < groups_.end(); ++g) {
+          copy_rows(plane(g) + line.first, width_, at(pixel) + g * width_, channels_, line.count,
+                    width_);
+        }
+        done = line.first + line.count * width_;
+      });
+    }
+    clear(done, after(pixels.end() - 1) + (pixels.end() == open_.end()) * margin);
   }
 
   const Grid& grid_;
   E *whole_, *first_ = nullptr;
   int64_t channels_, width_;
   Range slice_, groups_, open_{};
-  int64_t plane_size_;
+  const Planes layout_;
   Scratch<Element> planes_;
 };
 

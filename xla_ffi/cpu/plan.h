@@ -15,7 +15,7 @@ struct Plan {
   int64_t portion_rows = 0;   // The rows that a worker samples and multiplies at once.
   int64_t bundle_groups = 1;  // The offset groups whose samples are located together.
   bool has_strips = false;    // See strips.h.
-  bool has_planes = false;    // See pixels.h.
+  bool has_planes = false;    // See planes.h.
 };
 
 }  // namespace jax_dcn::cpu

@@ -57,6 +57,8 @@ class Planner {
  private:
   // For each worker.
   static constexpr int64_t kSlabBytes = 2 << 20, kPortionBytes = 256 << 10;
+  // The reads for each pixel of a plane from which a copy saves more than it costs.
+  static constexpr int64_t kReadsForPlanes = 7;
   // Fewer rows would not pay for a pass over a large kernel.
   static constexpr int64_t kFewestPortionRows = 96;
   // In the units of `Problem::work`: to clear an entry and add it to another, to read one of the
@@ -80,10 +82,12 @@ class Planner {
   // Adds how the pixels are laid out and gone through, by `workers` that share a slab.
   Plan opened(Plan plan, int64_t workers, int64_t workspace) const {
     const int64_t channels = problem_.channels / plan.slices;
-    const int64_t image_bytes = problem_.grid.pixels * channels * sizeof(T);
+    int64_t image_bytes = problem_.grid.pixels * channels * sizeof(T);
     plan.has_strips = Strips::pays(problem_);
-    plan.has_planes =
-        planes_pay(problem_) && channels >= problem_.width() && image_bytes <= workspace / 2;
+    const int64_t entries = channels / problem_.width() * Planes(problem_, 1).size;
+    plan.has_planes = planes_pay(channels) &&
+                      entries <= std::min<int64_t>(kMaxIndex - 1, workspace / 2 / sizeof(T));
+    if (plan.has_planes) image_bytes = entries * sizeof(T);
     if (groups_go_together(channels)) {
       const int64_t groups = channels / problem_.width();
       plan.bundle_groups = std::clamp<int64_t>(2 * kBundleSamples / problem_.grid.taps, 1, groups);
@@ -96,6 +100,15 @@ class Planner {
     }
     plan.slab_images = ceil_div(problem_.images, ceil_div(problem_.images, most));
     return plan;
+  }
+
+  // They do for narrow groups whose pixels are each read many times.
+  bool planes_pay(int64_t channels) const {
+    const Grid& grid = problem_.grid;
+    const double corners = 1.0 * grid.positions * grid.taps * (1 << grid.rank);
+    return !folds(grid) && ColumnLayout(problem_, {0, channels}).run == problem_.width() &&
+           problem_.width() * int64_t{sizeof(T)} < 4 * kCacheLine &&
+           corners >= kReadsForPlanes * (Planes(problem_, 1).size / problem_.width());
   }
 
   // Narrow groups do if their taps follow one another in the columns, as they do in the fields.

@@ -21,8 +21,16 @@ constexpr int64_t kBundleSamples = 256;
 template <class T>
 struct Located {
   int64_t rows, taps, stride, corners;
-  const uintptr_t* addresses;  // (corners, stride), of the group's first channel.
-  const T* weights;            // (corners, stride), with the mask applied.
+  // Of the group's first channel: (corners, stride), or in planes (corners,), for the index 0.
+  const uintptr_t* addresses;
+  const int32_t* indices;  // In planes, one for each sample. Otherwise null.
+  const T* weights;        // (corners, stride), with the mask applied.
+
+  template <class E, bool InPlanes>
+  JAX_DCN_INLINE E* pixel(int corner, int64_t sample) const {
+    if (InPlanes) return reinterpret_cast<E*>(addresses[corner]) + indices[sample];
+    return reinterpret_cast<E*>(addresses[corner * stride + sample]);
+  }
 };
 
 // A run of channels for each row and tap.
@@ -43,13 +51,15 @@ class Samples {
  public:
   static constexpr int kCorners = 1 << Rank;
 
-  // A bundle's `groups` pass for one group with all of their taps, each at its own channels.
-  Samples(const Problem<T>& problem, int64_t groups)
+  // A bundle's groups pass for one group with all of their taps, each at its own channels.
+  Samples(const Problem<T>& problem, const Plan& plan)
       : problem_(problem),
-        groups_(groups),
-        taps_(groups * problem.grid.taps),
-        offsets_field_(problem.offsets_shape, problem.grid.taps, groups),
-        mask_field_(problem.mask_shape, problem.grid.taps, groups),
+        has_planes_(plan.has_planes),
+        planes_(problem, plan.slab_images),
+        groups_(plan.bundle_groups),
+        taps_(groups_ * problem.grid.taps),
+        offsets_field_(problem.offsets_shape, problem.grid.taps, groups_),
+        mask_field_(problem.mask_shape, problem.grid.taps, groups_),
         bundle_rows_(ceil_div(kBundleSamples, taps_)),
         stride_(padded_stride<int32_t>(bundle_rows_ * taps_ + kSlack)),
         integers_(kIntegerTables * stride_),
@@ -84,6 +94,20 @@ class Samples {
   // away.
   template <class E>
   Located<T> in(const Pixels<E>& pixels, int64_t group, Set set) {
+    if (has_planes_) {
+      const int64_t first = set == Set::kMoved ? kCorners : 0;
+      for (int corner = 0; corner < kCorners; ++corner) {
+        const auto* const pixel = pixels.plane(group) + planes_.distance<Rank>(corner);
+        addresses_[first + corner] = reinterpret_cast<uintptr_t>(pixel);
+      }
+      return {bundle_.count,
+              taps_,
+              stride_,
+              kCorners,
+              &addresses_[first],
+              this->pixels(),
+              weights() + first * stride_};
+    }
     const int64_t skipped = std::is_const_v<E> ? 0 : round_up(problem_.width(), kCacheLine);
     return point(pixels.group(group), sizeof(E), reinterpret_cast<uintptr_t>(&outside_[skipped]),
                  set);
@@ -111,7 +135,7 @@ class Samples {
       JAX_DCN_UNROLL
       for (int corner = 0; corner < kCorners; ++corner) {
         const int64_t at = corner * stride + i;
-        sum += load<kLanes<T>>(all_weights + at) * gather(x.addresses + at);
+        sum += load<kLanes<T>>(all_weights + at) * gather(x, corner, i);
       }
       store<kLanes<T>>(values + i, sum);
     }
@@ -127,7 +151,7 @@ class Samples {
       Vector<T> fraction[Rank], values[kCorners];
       JAX_DCN_UNROLL
       for (int corner = 0; corner < kCorners; ++corner) {
-        values[corner] = gather(x.addresses + corner * stride + i) * load<kLanes<T>>(incoming + i);
+        values[corner] = gather(x, corner, i) * load<kLanes<T>>(incoming + i);
       }
       JAX_DCN_UNROLL
       for (int axis = 0; axis < Rank; ++axis) {
@@ -159,21 +183,23 @@ class Samples {
     for_each_scalar(cotangent, [&](int64_t index, T incoming) {
       JAX_DCN_UNROLL
       for (int corner = 0; corner < kCorners; ++corner) {
-        const int64_t at = corner * gradient.stride + index;
-        *reinterpret_cast<T*>(gradient.addresses[at]) += gradient.weights[at] * incoming;
+        T* const pixel = gradient.indices ? gradient.template pixel<T, true>(corner, index)
+                                          : gradient.template pixel<T, false>(corner, index);
+        *pixel += gradient.weights[corner * gradient.stride + index] * incoming;
       }
     });
   }
 
  private:
   // Separate loads, because a gather instruction is slower than they are on many processors.
-  JAX_DCN_INLINE static Vector<T> gather(const uintptr_t* addresses) {
-    return gather(addresses, std::make_index_sequence<kLanes<T>>());
+  JAX_DCN_INLINE static Vector<T> gather(const Located<T>& x, int corner, int64_t first) {
+    constexpr auto kAll = std::make_index_sequence<kLanes<T>>();
+    return x.indices ? gather<true>(x, corner, first, kAll) : gather<false>(x, corner, first, kAll);
   }
-  template <size_t... Lanes>
-  JAX_DCN_INLINE static Vector<T> gather(const uintptr_t* addresses,
+  template <bool InPlanes, size_t... Lanes>
+  JAX_DCN_INLINE static Vector<T> gather(const Located<T>& x, int corner, int64_t first,
                                          std::index_sequence<Lanes...>) {
-    return Vector<T>{*reinterpret_cast<const T*>(addresses[Lanes])...};
+    return Vector<T>{*x.template pixel<const T, InPlanes>(corner, first + Lanes)...};
   }
 
   // Calls `body(index, entry)` for each of the bundle's samples.
@@ -206,7 +232,8 @@ class Samples {
 
   int32_t* bases() const { return first_channels() + stride_; }  // (Rank, stride)
   int32_t* first_pixels() const { return bases() + Rank * stride_; }
-  int32_t* pixels() const { return first_pixels() + stride_; }     // (corners, stride)
+  // (corners, stride). In planes, each sample has one index, and the first pixels are indices.
+  int32_t* pixels() const { return first_pixels() + stride_; }
   T* interleaved() const { return reals_.data(); }                 // (samples, Rank)
   T* fractions() const { return interleaved() + Rank * stride_; }  // (Rank, stride)
   T* tangents() const { return fractions() + Rank * stride_; }     // (Rank, stride), in pixels
@@ -223,13 +250,16 @@ class Samples {
       int32_t level = 0, rest = tap % grid.taps;
       while (rest >= grid.levels[level].end_tap) ++level;
       const int32_t first_channel = tap / grid.taps * problem_.width();
+      const int32_t start = has_planes_
+                                ? tap / grid.taps * planes_.size + planes_.level_starts[level]
+                                : grid.levels[level].first_pixel;
       for (int32_t axis = Rank - 1; axis >= 0; --axis) {
         const Axis& along = grid.axes[axis];
         for (int32_t row = 0; row < bundle_rows_; ++row) {
           const int32_t out = axis == Rank - 1 && row < last.out ? row : 0;
           line_bases()[axis * stride_ + row * taps_ + tap] = along.base(out, rest % along.taps);
           sizes()[axis * stride_ + row * taps_ + tap] = grid.levels[level].sizes[axis];
-          level_starts()[row * taps_ + tap] = grid.levels[level].first_pixel;
+          level_starts()[row * taps_ + tap] = start;
           first_channels()[row * taps_ + tap] = first_channel;
         }
         rest /= along.taps;
@@ -263,12 +293,13 @@ class Samples {
               rest % along.out * along.stride);
         rest /= along.out;
       }
-      shift(first_pixels() + at, level_starts(), samples, image * grid.pixels);
+      shift(first_pixels() + at, level_starts(), samples,
+            image * (has_planes_ ? planes_.image_step : grid.pixels));
     }
-    // So that locating the slack cannot overflow.
+    // So that the slack lies in the first image, and locating it cannot overflow.
     const int64_t end = bundle_.count * taps_;
     for (int axis = 0; axis < Rank; ++axis) std::fill_n(bases() + axis * stride + end, kSlack, 0);
-    std::fill_n(first_pixels() + end, kSlack, 0);
+    std::fill_n(first_pixels() + end, kSlack, level_starts()[0]);
   }
 
   void get_by_axis(T* by_axis, const T* field, int64_t group) {
@@ -285,18 +316,24 @@ class Samples {
   void locate_group(int64_t group) {
     get_by_axis(fractions(), problem_.offsets, group);
     mask_field_.get(mask(), problem_.mask, bundle_, group);
-    folds(problem_.grid) ? locate_all<true>() : locate_all<false>();
+    if (has_planes_) {
+      locate_all<false, true>();
+    } else {
+      folds(problem_.grid) ? locate_all<true, false>() : locate_all<false, false>();
+    }
     if (!problem_.moves_weights()) return;
     if (problem_.offsets_tangent) get_by_axis(tangents(), problem_.offsets_tangent, group);
     mask_field_.get(mask_tangent(), problem_.mask_tangent, bundle_, group);
     move_weights();
   }
 
-  template <bool Folds>
+  template <bool Folds, bool InPlanes>
   void locate_all() {
     constexpr int kCount = kLanes<T>;
     using Int = decltype(Vector<T>{} < Vector<T>{});
     const Grid grid = problem_.grid;
+    int32_t steps[Rank];
+    std::copy_n(planes_.steps, Rank, steps);
     const int32_t *const all_bases = bases(), *const all_sizes = sizes();
     const int32_t* const firsts = first_pixels();
     int32_t* const all_pixels = pixels();
@@ -316,10 +353,21 @@ class Samples {
       }
       const Int first = convert<Int>(load<kCount>(firsts + i));
       const Vector<T> scale = load<kCount>(masks + i);
+      if constexpr (InPlanes) {
+        Int inside = Int{} - 1, index = first;
+        JAX_DCN_UNROLL
+        for (int axis = 0; axis < Rank; ++axis) {
+          inside &= (at[axis].cell >= -1) & (at[axis].cell < size[axis]);
+          index += (at[axis].cell & inside) * steps[axis];
+        }
+        store<kCount>(all_pixels + i, convert<Vector<int32_t, kCount>>(index & inside));
+      }
       JAX_DCN_UNROLL
       for (int corner = 0; corner < kCorners; ++corner) {
-        const Int pixel = corner_pixel(at, size, first, corner);
-        store<kCount>(all_pixels + corner * stride + i, convert<Vector<int32_t, kCount>>(pixel));
+        if constexpr (!InPlanes) {
+          const Int pixel = corner_pixel(at, size, first, corner);
+          store<kCount>(all_pixels + corner * stride + i, convert<Vector<int32_t, kCount>>(pixel));
+        }
         store<kCount>(all_weights + corner * stride + i, scale * corner_weight(fraction, corner));
       }
     }
@@ -362,7 +410,8 @@ class Samples {
         to[corner * stride + i] = pixel < 0 ? outside : inside;
       }
     }
-    return {bundle_.count, taps_, stride_, kCorners, &addresses_[first], weights() + first};
+    return {bundle_.count,      taps_,   stride_,          kCorners,
+            &addresses_[first], nullptr, weights() + first};
   }
 
   template <bool Moved>
@@ -396,6 +445,8 @@ class Samples {
   }
 
   const Problem<T>& problem_;
+  const bool has_planes_;
+  const Planes planes_;
   int64_t groups_, taps_;
   Field<T, Rank> offsets_field_;
   Field<T, 1> mask_field_;
