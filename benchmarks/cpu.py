@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import jax_dcn
 from benchmarks import (
     aliked,
+    channels_first,
     contender,
     coordinates,
     correlation,
@@ -235,6 +236,7 @@ SECTIONS: dict[str, Callable[..., str]] = {
     "transposed": overheads.transposed,
     "roi_align": regions.roi_align,
     "pyramid": regions.pyramid,
+    "channels_first": channels_first.stand_ins,
     "jvp": overheads.jvp,
     "compiling": overheads.compiling,
     "scaling": scaling,

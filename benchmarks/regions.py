@@ -113,7 +113,7 @@ def ours(implementation: Any, one_map: bool = False) -> Contender:
     return prepare
 
 
-def _stand_in(implementation: Any) -> Contender:
+def stand_in(implementation: Any) -> Contender:
     def prepare(workload: Regions, inputs: Inputs) -> Runner:
         def function(maps: dict[str, jax.Array], boxes: jax.Array) -> jax.Array:
             if len(maps) == 1:
@@ -157,7 +157,7 @@ def torchvision(device: str = "cpu") -> Contender:
 
 
 def _contenders() -> dict[str, Contender]:
-    stand_ins = {f"stand-in, {name}": _stand_in(name) for name in OURS}
+    stand_ins = {f"stand-in, {name}": stand_in(name) for name in OURS}
     return {name: ours(name) for name in OURS} | stand_ins | {"torchvision": torchvision()}
 
 
