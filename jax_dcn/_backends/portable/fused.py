@@ -41,13 +41,14 @@ def _place(offset: jax.Array, base: Any, size: int, border: str, nearest: bool) 
     """`place_along`, less the steps that only a gradient needs. Those take half of the time."""
     if border == "open" or (nearest and not (isinstance(base, int) and base % 2 == 0)):
         return place_along(offset, base, size, border, nearest)
-    limit = offset.dtype.type(MAX_EXTENT)
-    if border == "edge":
-        offset = lax.clamp(-limit, offset, limit)
-    # Without the clamp, a huge offset's cell saturates or overflows, but stays outside the image.
-    inside = jnp.ones((), bool) if border in ("zeros", "edge") else abs(offset) < limit
+    # LLVM works out a gather's index one lane at a time, so every step towards the cell counts.
     whole = jnp.round(offset) if nearest else jnp.floor(offset)
-    return Along(whole.astype(jnp.int32) + base, offset - whole, inside, size, border)
+    cell, fraction, far = whole.astype(jnp.int32), offset - whole, abs(offset) >= MAX_EXTENT
+    if border == "edge":
+        cell, fraction = jnp.clip(cell, -1 - base, size - 1 - base), jnp.where(far, 0, fraction)
+    # A huge offset's cell saturates or overflows, but stays outside a border of zeros.
+    inside = jnp.ones((), bool) if border in ("zeros", "edge") else ~far
+    return Along(cell + base, fraction, inside, size, border)
 
 
 def _forward(problem: Problem) -> jax.Array:
