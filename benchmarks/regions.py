@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import jax_dcn
 from benchmarks import peers, report
 from benchmarks.contender import Contender, Runner, jax_runner
-from benchmarks.measure import Method, Table, mean_ratio
+from benchmarks.measure import ROUNDS, Method, Table, mean_ratio
 from benchmarks.workloads import Inputs
 from jax_dcn import compat
 
@@ -89,6 +90,11 @@ def _on_jax(function: Callable[..., jax.Array], inputs: Inputs, implementation: 
         return jax_runner(fixed_boxes, inputs, "float32")
 
 
+def _levels(boxes: jax.Array) -> Any:
+    areas = (boxes[..., 2:] - boxes[..., :2]).prod(-1)
+    return sum((areas >= side**2).astype(np.int32) for side in (28, 56, 112))
+
+
 def ours(implementation: Any, one_map: bool = False) -> Contender:
     def prepare(workload: Regions, inputs: Inputs) -> Runner:
         options: dict[str, Any] = {"output_size": BINS, "sampling_ratio": workload.ratio}
@@ -96,9 +102,9 @@ def ours(implementation: Any, one_map: bool = False) -> Contender:
         def function(maps: dict[str, jax.Array], boxes: jax.Array) -> jax.Array:
             if len(maps) == 1:
                 return jax_dcn.roi_align(maps["x0"], boxes, aligned=False, **options)
-            areas = (boxes[..., 2:] - boxes[..., :2]).prod(-1)
-            levels = sum((areas >= side**2).astype(np.int32) for side in (28, 56, 112))
-            options.update(levels=levels, spatial_scale=(1, 1 / 2, 1 / 4, 1 / 8), aligned=False)
+            options.update(
+                levels=_levels(boxes), spatial_scale=(1, 1 / 2, 1 / 4, 1 / 8), aligned=False
+            )
             return jax_dcn.roi_align([maps[name] for name in sorted(maps)], boxes, **options)
 
         def results(found: dict[str, Any]) -> Inputs:
@@ -192,6 +198,24 @@ def roi_align() -> str:
     return f"{report.targets(goals)}\n\n{report.times(table)}"
 
 
+def _compile_seconds(maps: int) -> float:
+    """To trace, lower and compile the gradient of adaptive pooling on jnp."""
+    shapes = [(2, 200 >> level, 336 >> level, 256) for level in range(maps)]
+    *xs, boxes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in (*shapes, (2, 512, 4)))
+
+    def loss(xs: list[jax.Array], boxes: jax.Array) -> jax.Array:
+        options: dict[str, Any] = {"output_size": BINS, "implementation": "jnp"}
+        if maps == 1:
+            return (jax_dcn.roi_align(xs[0], boxes, **options) ** 2).sum()
+        options["spatial_scale"] = [2.0**-level for level in range(maps)]
+        return (jax_dcn.roi_align(xs, boxes, levels=_levels(boxes), **options) ** 2).sum()
+
+    jax.clear_caches()
+    start = time.perf_counter()
+    jax.jit(jax.grad(loss)).lower(xs, boxes).compile()
+    return time.perf_counter() - start
+
+
 def pyramid() -> str:
     """RoIAlign on four maps of 256 channels, from 200x336 down.
 
@@ -205,4 +229,7 @@ def pyramid() -> str:
         for n in OURS
         for title, field in _MODES
     ]
-    return f"{report.targets(goals)}\n\n{report.times(table)}"
+    one, four = np.min([[_compile_seconds(maps) for maps in (1, 4)] for _ in range(ROUNDS)], 0)
+    goals.append(("Compiling an adaptive gradient, four maps / one, jnp", four / one, "<=", 2))
+    seconds = f"Compiling takes {one:.2f} s for one map, and {four:.2f} s for four."
+    return f"{report.targets(goals)}\n\n{seconds}\n\n{report.times(table)}"

@@ -36,13 +36,13 @@ class Pairs(NamedTuple):
 
 
 class Footprints(abc.ABC):
-    """The footprints in one map. Methods take *outputs*: the numbers of some bins or samples."""
+    """The footprints of a problem. Methods take *outputs*: the numbers of some bins or samples."""
 
     # The pairs on each axis, or None if that depends on the data.
     pair_count: int | None
 
-    def __init__(self, problem: Problem, level: int) -> None:
-        self.problem, self.space = problem, problem.spec.grid.levels[level].space
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
         # The operands that place the footprints, as matrices.
         self.fields = {
             role: array.reshape(-1, array.shape[-1])
@@ -71,6 +71,18 @@ class Footprints(abc.ABC):
     def images(self, outputs: jax.Array) -> jax.Array:
         rows = outputs // self.problem.spec.grid.tap_count
         return rows // as_int32(self.problem.image_positions)
+
+    def levels(self, outputs: jax.Array) -> Any:
+        """The map that each output reads."""
+        return 0
+
+    def space(self, outputs: jax.Array) -> list[Any]:
+        """For each axis, the size of each output's map."""
+        spaces = [level.space for level in self.problem.spec.grid.levels]
+        by_axis = [list(map(as_int32, sizes)) for sizes in zip(*spaces, strict=True)]
+        if len(spaces) == 1:
+            return [size for (size,) in by_axis]
+        return [take(jnp.stack(sizes), self.levels(outputs)) for sizes in by_axis]
 
     def patch_counts(self, outputs: jax.Array) -> jax.Array:
         """How many calls of `pairs` each output needs."""
@@ -171,11 +183,10 @@ class _Line(NamedTuple):
 
 
 class Bins(Footprints):
-    def __init__(self, problem: Problem, level: int) -> None:
-        super().__init__(problem, level)
-        self.pair_count, self.level = problem.spec.sampling_ratio, level
-        pixels = problem.operands[problem.spec.map_roles[level]].shape[1]
-        self.stacked_images = as_int32(pixels // math.prod(self.space))
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self.pair_count, maps = problem.spec.sampling_ratio, problem.spec.grid.levels
+        self.stacked_images = as_int32(problem.operands["x"].shape[1] // math.prod(maps[0].space))
 
     def _sources(self, outputs: jax.Array) -> tuple[Any, Any]:
         """The image and the level that each output's box names."""
@@ -185,16 +196,21 @@ class Bins(Footprints):
         image, level = take(self.problem.operands["sources"], rows).T
         return image, level
 
+    def levels(self, outputs: jax.Array) -> Any:
+        """A box that names no map goes to the closest one, and is unknown."""
+        last = len(self.problem.spec.grid.levels) - 1
+        return jnp.clip(self._sources(outputs)[1], 0, last) if last else 0
+
     def is_unknown(self, outputs: jax.Array, fields: Arrays) -> jax.Array:
         image, level = self._sources(outputs)
-        unnamed = (image < 0) | (image >= self.stacked_images) | (level != self.level)
+        unnamed = (image < 0) | (image >= self.stacked_images) | (level != self.levels(outputs))
         return super().is_unknown(outputs, fields) | unnamed
 
     def images(self, outputs: jax.Array) -> jax.Array:
         return super().images(outputs) * self.stacked_images + self._sources(outputs)[0]
 
     def _lines(self, outputs: jax.Array, fields: Arrays) -> list[_Line]:
-        shape, lines = self.problem.spec.grid.taps, []
+        shape, space, lines = self.problem.spec.grid.taps, self.space(outputs), []
         for axis, bins in enumerate(shape):
             start, side = fields["boxes"][:, axis], fields["boxes"][:, len(shape) + axis]
             move = fields["offsets"][:, axis] if "offsets" in fields else jnp.zeros_like(start)
@@ -210,7 +226,7 @@ class Bins(Footprints):
                 count = ((pixels + (bins - 1)) // bins).astype(self.dtype)
             else:
                 count = jnp.where(near, self.pair_count, 0).astype(self.dtype)
-            lines.append(_Line(start, length, count, jnp.asarray(as_int32(self.space[axis]))))
+            lines.append(_Line(start, length, count, jnp.asarray(space[axis])))
         return lines
 
     def patch_counts(self, outputs: jax.Array) -> jax.Array:

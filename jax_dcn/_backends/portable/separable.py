@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ _MOST_PATCHES = 1 << 15
 # In a small call, a step has this many patches for each output, or else the least number.
 _PATCHES_AN_OUTPUT, _LEAST_PATCHES = 8, 256
 
+T = TypeVar("T")
 Corners = list[jax.Array]  # For each corner, an array `(patches, outputs)`.
 
 
@@ -42,8 +43,7 @@ def run_pass(problem: Problem, tuning: Tuning) -> Arrays:
         role: jnp.zeros_like(x, wide_dtype(likes[role].dtype), (math.prod(shape[:-1]), shape[-1]))
         for role, shape in shapes.items()
     }
-    for level in range(len(problem.spec.grid.levels)):
-        totals = _MapPass(problem, tuning, level).run(totals)
+    totals = _Pass(problem, tuning).run(totals)
     return {role: total.reshape(shapes[role]) for role, total in totals.items()}
 
 
@@ -56,15 +56,15 @@ def _in_any_part(flag: jax.Array) -> jax.Array:
 _in_any_part.def_vmap(lambda size, batched, flags: (_in_any_part(flags.any()), False))
 
 
-class _MapPass:
-    """The share of a pass that reads one map. All of its totals are matrices."""
+class _Pass:
+    """All of its totals are matrices."""
 
-    def __init__(self, problem: Problem, tuning: Tuning, level: int) -> None:
-        self.problem, self.tuning, self.level = problem, tuning, level
-        self.role, self.bins = problem.spec.map_roles[level], problem.spec.grid.tap_count
-        self.footprints = (Bins if problem.spec.operator == "pool" else Cubic)(problem, level)
+    def __init__(self, problem: Problem, tuning: Tuning) -> None:
+        self.problem, self.tuning, self.bins = problem, tuning, problem.spec.grid.tap_count
+        self.footprints = (Bins if problem.spec.operator == "pool" else Cubic)(problem)
         self.channels = problem.operands["x"].shape[-1]
-        self.x = as_rows(problem.operands[self.role], self.channels)
+        self.maps = {r: as_rows(problem.operands[r], self.channels) for r in problem.spec.map_roles}
+        self.x = self.maps["x"]
         self.wide = wide_dtype(self.x.dtype)
         self.outputs = problem.result_shape[0] * self.bins
         self.cotangent: Any = problem.cotangent
@@ -74,13 +74,13 @@ class _MapPass:
         self.add = add_rows_in_order if self.sorts else add_rows
 
     def run(self, totals: Arrays) -> Arrays:
-        if self.footprints.pair_count and len(self.problem.spec.grid.levels) == 1:
+        if self.footprints.pair_count and len(self.maps) == 1:
             return loop_over_ranges(self._tile, totals, self.outputs, self._step_size())
         return self._by_patches(totals)
 
     def _step_size(self) -> int:
         """The most outputs, or patches, that one step may take."""
-        rank, pairs = len(self.footprints.space), self.footprints.pair_count
+        rank, pairs = self.problem.spec.grid.rank, self.footprints.pair_count
         corners, patches = 2**rank, (pairs or 1) ** rank
         row = self.channels * self.wide.itemsize
         rows, copies = 2 + corners, 3
@@ -97,22 +97,16 @@ class _MapPass:
             return {"result": put_range(totals["result"], start, self._sums(outputs, None, True))}
         return self._pull_back(totals, get_range(self.cotangent, start, size), outputs, None, True)
 
-    def _own_boxes(self) -> tuple[Callable[[jax.Array], jax.Array], jax.Array]:
-        """The outputs that read this map: a function that finds the n-th, and their number."""
-        last = len(self.problem.spec.grid.levels) - 1
-        if not last:
-            return lambda nth: nth, jnp.asarray(as_int32(self.outputs))
-        # A box that names no map goes to the closest one, which makes it NaN.
-        own = jnp.clip(self.problem.operands["sources"][:, 1], 0, last) == self.level
-        boxes = jnp.argsort(~own, stable=True, dtype=jnp.int32)
-
-        def find(nth: jax.Array) -> jax.Array:
-            return take(boxes, nth // self.bins) * self.bins + nth % self.bins
-
-        return find, own.sum(dtype=jnp.int32) * self.bins
+    def _by_level(self) -> Callable[[jax.Array], jax.Array]:
+        """A function that finds the n-th output, in an order that gives most steps one map."""
+        if len(self.maps) == 1:
+            return lambda nth: nth
+        boxes = jnp.argsort(self.problem.operands["sources"][:, 1], stable=True, dtype=jnp.int32)
+        return lambda nth: take(boxes, nth // self.bins) * self.bins + nth % self.bins
 
     def _by_patches(self, totals: Arrays) -> Arrays:
-        size, (find, end) = min(self._step_size(), _MOST_PATCHES), self._own_boxes()
+        size, find = min(self._step_size(), _MOST_PATCHES), self._by_level()
+        end = jnp.asarray(as_int32(self.outputs))
         if is_static(self.outputs):
             enough = max(_PATCHES_AN_OUTPUT * self.outputs, _LEAST_PATCHES)
             size = min(size, self.outputs if self.footprints.pair_count else enough)
@@ -149,7 +143,7 @@ class _MapPass:
         self, outputs: jax.Array, patch: Any, active: Any, fields: Arrays
     ) -> tuple[Corners, Corners]:
         """The weights, and the rows of x, which are -1 where nothing is read."""
-        axes, space = self.footprints.pairs(outputs, fields, patch), self.footprints.space
+        axes, space = self.footprints.pairs(outputs, fields, patch), self.footprints.space(outputs)
         unknown, rank = self.footprints.is_unknown(outputs, fields), len(axes)
         weights, rows = [], []
         for sides in itertools.product((0, 1), repeat=rank):
@@ -158,56 +152,88 @@ class _MapPass:
             for axis, (pairs, side) in enumerate(zip(axes, sides, strict=True)):
                 others = [other for other in range(rank) if other != axis]
                 pixel = jnp.expand_dims(pairs.pixels[side], others)
-                row, exists = row * as_int32(space[axis]) + pixel, exists & (pixel >= 0)
+                row, exists = row * space[axis] + pixel, exists & (pixel >= 0)
                 weight *= jnp.expand_dims(pairs.weights[side], others)
             weight = jnp.where(exists, weight, jnp.where(unknown, jnp.nan, 0)).astype(self.wide)
             weights.append(lax.collapse(weight, 0, rank))
             rows.append(lax.collapse(jnp.where(exists, row, -1), 0, rank))
         return weights, rows
 
-    def _read(self, rows: jax.Array) -> jax.Array:
-        return self.tuning.read_rows(self.x, rows).astype(self.wide)
+    def _over_maps(
+        self, outputs: jax.Array, rows: Corners, step: Callable[[str, Corners, T], T], carry: T
+    ) -> T:
+        """Calls `step(role, rows, carry)` for each map that the outputs read, with its own rows.
+
+        Only these steps are compiled once for each map. The geometry, which is larger, is shared.
+        """
+        if len(self.maps) == 1:
+            return step("x", rows, carry)
+        for level, role in enumerate(self.maps):
+            reads = self.footprints.levels(outputs) == level
+
+            def own_step(_: Any, carry: T, role: str = role, reads: Any = reads) -> T:
+                return step(role, [jnp.where(reads, some, -1) for some in rows], carry)
+
+            # A branch would copy the gradients that it leaves alone.
+            carry = lax.fori_loop(0, _in_any_part(reads.any()).astype(jnp.int32), own_step, carry)
+        return carry
+
+    def _read(self, role: str, rows: jax.Array) -> jax.Array:
+        return self.tuning.read_rows(self.maps[role], rows).astype(self.wide)
 
     def _sums(self, outputs: jax.Array, patch: Any, active: Any) -> jax.Array:
-        def add(total: jax.Array, corners: tuple[Corners, Corners]) -> tuple[jax.Array, None]:
-            terms = (
-                weight[:, None] * self._read(rows) for weight, rows in zip(*corners, strict=True)
-            )
-            return functools.reduce(operator.add, terms, total), None
-
-        corners = self.tuning.apart(
+        weights, rows = self.tuning.apart(
             self.x,
             lambda: self._corners(outputs, patch, active, self.footprints.read_fields(outputs)),
         )
+
+        def blend(role: str, rows: Corners, total: jax.Array) -> jax.Array:
+            def add(total: jax.Array, corners: tuple[Corners, Corners]) -> tuple[jax.Array, None]:
+                pairs = zip(*corners, strict=True)
+                terms = (weight[:, None] * self._read(role, some) for weight, some in pairs)
+                return functools.reduce(operator.add, terms, total), None
+
+            return lax.scan(add, total, (weights, rows))[0]
+
         zeros = jnp.zeros_like(self.x, self.wide, (outputs.shape[0], self.channels))
-        return lax.scan(add, zeros, corners)[0]
+        return self._over_maps(outputs, rows, blend, zeros)
 
     def _pull_back(
         self, totals: Arrays, cotangent: jax.Array, outputs: jax.Array, patch: Any, active: Any
     ) -> Arrays:
-        totals, cotangent = dict(totals), cotangent.astype(self.wide)
+        cotangent = cotangent.astype(self.wide)
         corners = functools.partial(self._corners, outputs, patch, active)
         fields = self.footprints.read_fields(outputs)
         weights, rows = self.tuning.apart(self.x, lambda: corners(fields))
 
-        def scatter(total: jax.Array, corners: tuple[Corners, Corners]) -> tuple[jax.Array, None]:
-            for weight, some in zip(*corners, strict=True):
-                total = self.add(total, some, weight[:, None] * cotangent)
-            return total, None
+        def scatter(role: str, rows: Corners, totals: Arrays) -> Arrays:
+            def add(total: jax.Array, corners: tuple[Corners, Corners]) -> tuple[jax.Array, None]:
+                for weight, some in zip(*corners, strict=True):
+                    total = self.add(total, some, weight[:, None] * cotangent)
+                return total, None
 
-        def dots(_: None, corners: Corners) -> tuple[None, Corners]:
-            products = self.tuning.apart(
-                self.x, lambda: [self._read(some) * cotangent for some in corners]
-            )
-            # On a CPU this is several times faster than `sum`.
-            ones = jnp.ones(self.channels, self.wide)
-            return None, [jnp.dot(product, ones, precision="highest") for product in products]
+            if role not in totals:
+                return totals
+            return totals | {role: lax.scan(add, totals[role], (weights, rows))[0]}
 
-        if self.role in totals:
-            totals[self.role] = lax.scan(scatter, totals[self.role], (weights, rows))[0]
+        def multiply(role: str, rows: Corners, earlier: Corners) -> Corners:
+            def dots(corners: Corners) -> Corners:
+                products = self.tuning.apart(
+                    self.x, lambda: [self._read(role, some) * cotangent for some in corners]
+                )
+                # On a CPU this is several times faster than `sum`.
+                ones = jnp.ones(self.channels, self.wide)
+                return [jnp.dot(product, ones, precision="highest") for product in products]
+
+            found = zip(rows, lax.map(dots, rows), earlier, strict=True)
+            return [jnp.where(some >= 0, new, old) for some, new, old in found]
+
+        totals = dict(self._over_maps(outputs, rows, scatter, totals))
         if moving := [role for role in fields if role in totals]:
             pull = jax.vjp(corners, fields, has_aux=True)[1]
-            (slopes,) = pull(lax.scan(dots, None, rows)[1])
+            (slopes,) = pull(
+                self._over_maps(outputs, rows, multiply, list(map(jnp.zeros_like, weights)))
+            )
             at = self.footprints.field_rows(outputs)
             for role in moving:
                 part = slopes[role].astype(totals[role].dtype)
