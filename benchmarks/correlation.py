@@ -13,7 +13,7 @@ from jax.scipy import ndimage
 import jax_dcn
 from benchmarks import report
 from benchmarks.contender import Contender, jax_runner
-from benchmarks.measure import Section, Table, measure_on_cpu
+from benchmarks.measure import Method, Section, Table, measure_on_cpu
 from benchmarks.workloads import Inputs, off_the_kinks
 
 
@@ -97,8 +97,10 @@ def correlate() -> str:
 
     RAFT has a map of 55x128x256, a query for each pixel and a 9x9 window. TAPIR has 12 maps of
     64x64x128, 128 queries for each and a 7x7 window. The last row is RAFT's first level at 135x240.
+    A step of the plain forms takes seconds, so there are two rounds, and one for the last row.
     """
-    table, large = (measure_on_cpu(functools.partial(_section, hd)) for hd in (False, True))
+    table = measure_on_cpu(_section, Method(rounds=2))
+    large = measure_on_cpu(functools.partial(_section, True), Method(rounds=1))
     goals = [
         (f"Training, the faster plain form / {ours}", _gain(table, ours), ">=", goal)
         for ours, goal in (("ffi", 15), ("jnp", 2))

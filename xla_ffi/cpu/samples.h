@@ -94,23 +94,21 @@ class Samples {
   // away.
   template <class E>
   Located<T> in(const Pixels<E>& pixels, int64_t group, Set set) {
+    const int64_t first = set == Set::kMoved ? kCorners : 0;
+    uintptr_t* const addresses = &addresses_[has_planes_ ? first : first * stride_];
     if (has_planes_) {
-      const int64_t first = set == Set::kMoved ? kCorners : 0;
       for (int corner = 0; corner < kCorners; ++corner) {
         const auto* const pixel = pixels.plane(group) + planes_.distance<Rank>(corner);
-        addresses_[first + corner] = reinterpret_cast<uintptr_t>(pixel);
+        addresses[corner] = reinterpret_cast<uintptr_t>(pixel);
       }
-      return {bundle_.count,
-              taps_,
-              stride_,
-              kCorners,
-              &addresses_[first],
-              this->pixels(),
-              weights() + first * stride_};
+    } else {
+      const int64_t skipped = std::is_const_v<E> ? 0 : round_up(problem_.width(), kCacheLine);
+      point(pixels.group(group), sizeof(E), reinterpret_cast<uintptr_t>(&outside_[skipped]),
+            addresses);
     }
-    const int64_t skipped = std::is_const_v<E> ? 0 : round_up(problem_.width(), kCacheLine);
-    return point(pixels.group(group), sizeof(E), reinterpret_cast<uintptr_t>(&outside_[skipped]),
-                 set);
+    const int32_t* const indices = has_planes_ ? this->pixels() : nullptr;
+    return {
+        bundle_.count, taps_, stride_, kCorners, addresses, indices, weights() + first * stride_};
   }
 
   // (samples, corners): each corner's pixel times the cotangent, summed over the group's channels.
@@ -124,16 +122,18 @@ class Samples {
   }
 
   // A group of one channel has no vector of channels, so the next three take vectors of samples.
-  // They use the plain set of corners.
+  // They use the plain set of corners, of which a nearest sample has only the first.
 
   void blend_scalars(const Located<T> x, Runs<T> columns) const {
     T* const values = dots();
     const T* const all_weights = weights();
     const int64_t stride = stride_, end = count();
+    const bool nearest = problem_.grid.nearest;
     for (int64_t i = 0; i < end; i += kLanes<T>) {
       Vector<T> sum{};
       JAX_DCN_UNROLL
       for (int corner = 0; corner < kCorners; ++corner) {
+        if (corner && nearest) break;
         const int64_t at = corner * stride + i;
         sum += load<kLanes<T>>(all_weights + at) * gather(x, corner, i);
       }
@@ -180,9 +180,11 @@ class Samples {
   }
 
   void scatter_scalars(const Located<T> gradient, Runs<const T> cotangent) const {
+    const bool nearest = problem_.grid.nearest;
     for_each_scalar(cotangent, [&](int64_t index, T incoming) {
       JAX_DCN_UNROLL
       for (int corner = 0; corner < kCorners; ++corner) {
+        if (corner && nearest) break;
         T* const pixel = gradient.indices ? gradient.template pixel<T, true>(corner, index)
                                           : gradient.template pixel<T, false>(corner, index);
         *pixel += gradient.weights[corner * gradient.stride + index] * incoming;
@@ -395,11 +397,9 @@ class Samples {
     }
   }
 
-  Located<T> point(GroupAddress group, uint32_t entry_bytes, uintptr_t outside, Set set) {
-    const int64_t first = set == Set::kMoved ? kCorners * stride_ : 0, end = count();
+  void point(GroupAddress group, uint32_t entry_bytes, uintptr_t outside, uintptr_t* to) {
     const int32_t *const from = pixels(), *const channels = first_channels();
-    uintptr_t* const to = &addresses_[first];
-    const int64_t stride = stride_;
+    const int64_t stride = stride_, end = count();
     JAX_DCN_INDEPENDENT
     for (int64_t i = 0; i < end; ++i) {
       const uintptr_t start = group.first + uint32_t(channels[i]) * entry_bytes;
@@ -410,8 +410,6 @@ class Samples {
         to[corner * stride + i] = pixel < 0 ? outside : inside;
       }
     }
-    return {bundle_.count,      taps_,   stride_,          kCorners,
-            &addresses_[first], nullptr, weights() + first};
   }
 
   template <bool Moved>
