@@ -83,9 +83,11 @@ test-sanitize: $(VENV)/installed
 	$(RUN) $(SANITIZED) $(PYTEST) -n auto --dist worksteal --implementations=ffi,cuda_host $(QUICK) \
 		--divide-small-calls -m "(numerical and not (large or thorough)) or sanitize"
 
+# A pyramid's second derivatives run on jnp. ThreadSanitizer takes the copies in XLA's generated code
+# for races, and no suppression can name that code.
 test-threads: $(VENV)/installed
 	$(RUN) $(ON_16_THREADS)
-	$(RUN) $(THREAD_SANITIZED) $(ON_16_THREADS)
+	$(RUN) $(THREAD_SANITIZED) $(ON_16_THREADS) -k "not (second_derivatives and pyramid)"
 
 test-toolchain: $(VENV)/installed
 	$(RUN) $(PYTEST) -n auto --dist loadfile -m toolchain
