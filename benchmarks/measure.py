@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
+from unittest import mock
 
 import jax
 import numpy as np
@@ -172,8 +173,10 @@ def measure_on_cpu(section: Callable[[], Section], method: Method | None = None)
     """Times and resident memory. `section` is sent to another process, so it must pickle."""
     table = (method or Method()).measure(*section())
     # In a process that returns freed blocks at once, so that none is reused unseen. That is slower.
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(64 << 10)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with (
+        mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_=str(64 << 10)),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+    ):
         for (workload, name), memory in process.submit(_resident_memory, section).result().items():
             table[workload][name].memory = memory
     return table
