@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import contender, regions, report, workloads
 from benchmarks.contender import Runner, jax_runner
-from benchmarks.measure import Method, mean_ratio
+from benchmarks.measure import Method, Table, mean_ratio
 from benchmarks.workloads import Inputs, Warp
 from jax_dcn import compat, default_implementation
 
@@ -44,7 +44,8 @@ def stand_ins() -> str:
             regions.stand_in("ffi"),
         ),
     }
-    goals, rows = [], {}
+    goals = []
+    rows: Table = {}
     for name, (shapes, native, stand_in) in sets.items():
         table = Method().measure(
             shapes, {"native": native, "stand-in": stand_in, "copies": _copies}
