@@ -13,7 +13,7 @@ from jax_dcn._ops.roi import roi_align
 from jax_dcn._ops.splat import splat, splat_points
 from jax_dcn._ops.transposed import deform_conv_transpose
 
-__version__ = "0.2.0"
+__version__ = "0.4.0"
 __all__ = [
     "BackendInfo",
     "backend_info",

@@ -13,7 +13,14 @@ from flax import nnx, traverse_util
 import jax_dcn.linen
 import jax_dcn.nnx
 from tests.cases import assert_close, assert_trees_close
-from tests.data.record_release import CASES, LAYERS, SIGNATURES, along_itself, call_arguments
+from tests.data.record_release import (
+    CASES,
+    LAYERS,
+    SIGNATURES,
+    along_itself,
+    call_arguments,
+    program_arguments,
+)
 
 RELEASES = Path(__file__).parent / "data" / "releases"
 ON_A_CPU = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="exported for a CPU")
@@ -34,16 +41,10 @@ PROGRAMS = sorted(
 )
 
 
-# CHANGELOG.md has the upgrade step for each of these.
-NOW_REQUIRED = {"DeformRoIPool.from_torch": ["spatial_scale"]}
-
-
 def test_every_call_of_the_last_release_still_binds_and_has_its_defaults():
     for name, parameters in json.loads(SIGNATURES.read_text()).items():
         signature = inspect.signature(pkgutil.resolve_name(name))
-        added = NOW_REQUIRED.get(name.split(".", 2)[-1], [])
         defaults = {n: default for n, kind, default in parameters if "VAR" not in kind}
-        defaults |= dict.fromkeys(added, "required")
         positional = [n for n, kind, _ in parameters if kind.startswith("POSITIONAL")]
         # Each argument's value is its name, which shows where it arrives.
         keywords = {n: n for n in defaults if n not in positional}
@@ -75,8 +76,8 @@ def test_a_stored_parameter_tree_gives_its_output(release, name):
 @ON_A_CPU
 @pytest.mark.parametrize(("release", "name"), PROGRAMS)
 def test_a_stored_program_gives_the_result_and_the_gradients(implementation, release, name):
-    case = CASES["reproducible" if name == "tangents" else name]
-    arguments = case.operands(), case.cotangent()
+    recorded = "reproducible" if name == "tangents" else name
+    case, arguments = CASES[recorded], program_arguments(recorded)
     found = stored_program(f"{release}/{name}.{implementation}").call(*arguments)
     if name == "tangents":
         assert_trees_close(found, along_itself(case.trainer(implementation="jnp"))(*arguments))

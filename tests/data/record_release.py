@@ -18,7 +18,18 @@ from flax import traverse_util
 from jax import export
 
 from tests import native
-from tests.cases import Attention, Boxes, Case, Points, Pyramid, Splat, Spline, Transposed, Warp
+from tests.cases import (
+    Attention,
+    Boxes,
+    Case,
+    Correlation,
+    Points,
+    Pyramid,
+    Splat,
+    Spline,
+    Transposed,
+    Warp,
+)
 
 SIGNATURES = Path(__file__).with_name("signatures.json")
 MODULES = ("jax_dcn", "jax_dcn.compat", "jax_dcn.plot", "jax_dcn.nnx", "jax_dcn.linen")
@@ -60,6 +71,11 @@ CASES = {
     "pyramid": Pyramid(dtype="float32"),
     "spline": Spline(dtype="float32"),
     "splat": Splat("warp", dtype="float32"),
+    "bspline": Points(dtype="float32", interpolation="bspline", fill=3),
+    "correlate": Correlation(dtype="float32", channels=12),
+    # Two devices share the rows of these, so their calls have an "origin".
+    "rows": Case(dtype="float32", batch=1, space=(6, 4)),
+    "cubic_rows": Warp(dtype="float32", batch=1, space=(6, 4), interpolation="cubic"),
 }
 
 
@@ -71,6 +87,17 @@ def call_arguments(name, x):
     if name.startswith("DeformRoIPool"):
         return x, np.float32([[[0.3, 0.4, 4.1, 5.2], [1.2, -1.1, 3.3, 2.6]]])
     return (x,)
+
+
+def program_arguments(name):
+    """The operands and the cotangent of a program of `CASES`, on the devices that it needs."""
+    operands, cotangent = CASES[name].operands(), CASES[name].cotangent()
+    if not name.endswith("rows"):
+        return operands, cotangent
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Auto,))
+    whole, rows = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P(None, "rows")))
+    shardings = {role: whole if role in ("x", "kernel") else rows for role in operands}
+    return jax.device_put((operands, cotangent), (shardings, rows))
 
 
 def along_itself(train):
@@ -118,8 +145,8 @@ def _layers():
     return traverse_util.flatten_dict(arrays, sep="/")
 
 
-def _exported(function, case):
-    arguments = case.operands(), case.cotangent()
+def _exported(function, name):
+    arguments = program_arguments(name)
     targets = set(re.findall(r"@(jax_dcn_\w+)", function.lower(*arguments).as_text()))
     checks = [export.DisabledSafetyCheck.custom_call(target) for target in sorted(targets)]
     return export.export(function, disabled_checks=checks)(*arguments).serialize()
@@ -129,13 +156,14 @@ def _programs():
     for implementation in ("ffi", "cuda_host"):
         os.environ["JAX_DCN_IMPLEMENTATION"] = implementation
         for name, case in CASES.items():
-            yield f"{name}.{implementation}", _exported(case.trainer(), case)
-        case = CASES["reproducible"]
-        yield f"tangents.{implementation}", _exported(along_itself(case.trainer()), case)
+            yield f"{name}.{implementation}", _exported(case.trainer(), name)
+        tangents = along_itself(CASES["reproducible"].trainer())
+        yield f"tangents.{implementation}", _exported(tangents, "reproducible")
 
 
 def main(folder):
     jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_traceback_in_locations_limit", 0)
     native.build()
     native.install()
