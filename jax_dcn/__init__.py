@@ -9,6 +9,7 @@ from jax_dcn._ops.counting import count_flops
 from jax_dcn._ops.info import BackendInfo, backend_info, default_implementation
 from jax_dcn._ops.inspection import offset_summary, sampling_positions
 from jax_dcn._ops.points import sample_points, warp
+from jax_dcn._ops.policies import export_checks, results_saveable
 from jax_dcn._ops.roi import roi_align
 from jax_dcn._ops.splat import splat, splat_points
 from jax_dcn._ops.transposed import deform_conv_transpose
@@ -25,7 +26,9 @@ __all__ = [
     "deform_conv",
     "deform_conv_transpose",
     "deform_sample",
+    "export_checks",
     "offset_summary",
+    "results_saveable",
     "roi_align",
     "sample_points",
     "sampling_positions",

@@ -17,16 +17,7 @@ from tests import oracle, region_oracle
 OPERATORS = ("conv", "sample", "aggregate")
 # Relative to the largest entry. The half types allow for a few roundings of their own.
 TOLERANCE = {"float64": 1e-11, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
-_CALLS = (
-    "cpu_forward",
-    "cpu_backward",
-    "cuda_sample",
-    "cuda_backward",
-    "cuda_cells",
-    "cuda_gather",
-    *(f"{platform}_{name}" for platform in ("cpu", "cuda") for name in ("pool", "cubic")),
-)
-OUR_CALLS = [jax.export.DisabledSafetyCheck.custom_call(f"jax_dcn_{name}_v1") for name in _CALLS]
+OUR_CALLS = jax_dcn.export_checks()
 _EXPECTED = {}
 
 

@@ -20,6 +20,12 @@ from jax_dcn._static.spec import BORDERS, Spec
 
 Buffer = tuple[tuple[int, ...], Any]  # A shape and a dtype.
 
+_CALLS = {
+    "cpu": ("forward", "backward", "pool", "cubic"),
+    "cuda": ("sample", "backward", "cells", "gather", "pool", "cubic"),
+}
+TARGETS = tuple(f"jax_dcn_{on}_{name}_v1" for on, names in _CALLS.items() for name in names)
+
 _custom_call_p = Primitive("deform_custom_call")
 _custom_call_p.multiple_results = True
 
