@@ -20,8 +20,10 @@ from jax_dcn._static.term import Term
 
 def lower(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, term: Term) -> Any:
     devices = _device_count(ctx.module_context.axis_context)
+    spec = dataclasses.replace(term.spec, budget=term.spec.budget.on(platform))
+    term = dataclasses.replace(term, spec=spec)
     evaluate = functools.partial(_evaluate, platform, term, devices, ctx.avals_out)
-    rule = mlir.lower_fun(evaluate, multiple_results=True)
+    rule = mlir.lower_fun(jax.named_scope(term.pass_name)(evaluate), multiple_results=True)
     # A user's stricter rules of promotion are for their own code, and not for the back ends'.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return rule(ctx, *args)
@@ -71,7 +73,9 @@ def _solve(
             origin,
             is_partitioned=devices > 1,
         )
-        found = select.choose(platform, problem).solve(problem)
+        backend = select.choose(platform, problem)
+        with jax.named_scope(f"{backend.implementation}_{type(backend).__name__}"):
+            found = backend.solve(problem)
         return [found[role] for role in term.output_roles]
 
     arrays = [

@@ -6,12 +6,17 @@ hands the rest on, and the last stage sizes its tiles by what is left. Every sha
 
 import dataclasses
 
-DEFAULT_BYTES = 64 << 20
+# Stands for `workspace_bytes=None` until the platform is known: see `Budget.on`.
+DEFAULT_BYTES = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
     bytes: int
+
+    def on(self, platform: str | None) -> "Budget":
+        """This budget, or the platform's default. A GPU needs larger tiles to be kept busy."""
+        return Budget(self.bytes or (256 if platform in ("cuda", "rocm") else 64) << 20)
 
     def shared_by(self, ways: int) -> "Budget":
         """The budget of each of several things that are held at the same time."""

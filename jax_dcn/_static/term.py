@@ -50,6 +50,13 @@ class Term:
     def output_roles(self) -> list[str]:
         return [output.role for output in self.outputs]
 
+    @property
+    def pass_name(self) -> str:
+        """For profiles: "forward" or "backward", and "_jvp" for each direction."""
+        is_backward = self.output_roles != ["result"]
+        directions = len(self.inputs) - 1 - is_backward
+        return ("backward" if is_backward else "forward") + "_jvp" * directions
+
     def example_sizes(self, operands: Mapping[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The sizes of the axes that count one example's images, and its positions or bins."""
         rank, grid = len(self.batch), self.spec.grid

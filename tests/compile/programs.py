@@ -19,7 +19,7 @@ from benchmarks import workloads
 from benchmarks.workloads import Workload
 
 MODES = ("forward", "training", "reproducible")
-DEFAULT_WORKSPACE = 64 << 20
+DEFAULT_WORKSPACE = {"gpu": 256 << 20, "tpu": 64 << 20}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -112,7 +112,7 @@ def test_operator(name, mode, mesh):
     ):
         faults["filled, then overwritten"] = f"{fills}, where only {sums} bytes are added to"
 
-    allowed = (operator.workspace_bytes or programs.DEFAULT_WORKSPACE) + sums + 8 * MIB
+    allowed = (operator.workspace_bytes or programs.DEFAULT_WORKSPACE["gpu"]) + sums + 8 * MIB
     held = compiled.memory_analysis().temp_size_in_bytes
     if held > allowed:
         faults["temporaries"] = f"{held / MIB:.1f} MiB, of {allowed / MIB:.1f} allowed"
@@ -135,7 +135,7 @@ def test_other_axes_than_the_batch_stay_sharded(name):
         math.prod(a.sharding.shard_shape(a.shape)) for a in programs.placed(operator, axes, mesh)
     )
     held = together.memory_analysis().temp_size_in_bytes
-    faults["temporaries"] = held > programs.DEFAULT_WORKSPACE + 2 * 4 * own and held
+    faults["temporaries"] = held > programs.DEFAULT_WORKSPACE["gpu"] + 2 * 4 * own and held
     assert_none(faults)
 
 

@@ -82,7 +82,7 @@ def allowed_bytes(operator, compiled):
     """The workspace, and twice the operands and the cotangent or result, in float32."""
     result = jax.tree.leaves(compiled.out_info)[0]
     sizes = map(math.prod, (*operator.shapes.values(), result.sharding.shard_shape(result.shape)))
-    return (operator.workspace_bytes or programs.DEFAULT_WORKSPACE) + 2 * 4 * sum(sizes)
+    return (operator.workspace_bytes or programs.DEFAULT_WORKSPACE["tpu"]) + 2 * 4 * sum(sizes)
 
 
 # The rows of `programs.OPERATORS` that have a target for their rows gathered and scattered.
