@@ -1,5 +1,6 @@
 """Turns the static arguments that users write into a `Window` and a `Spec`."""
 
+import functools
 import math
 import numbers
 import operator
@@ -14,9 +15,10 @@ from jax import lax
 from jax_dcn._backends.select import CANDIDATES
 from jax_dcn._static.budget import DEFAULT_BYTES, Budget
 from jax_dcn._static.grid import Grid, Window
-from jax_dcn._static.sizes import is_static
+from jax_dcn._static.sizes import MAX_INDEX, is_static
 from jax_dcn._static.spec import BORDERS, BorderRule, Operator, Spec
 
+Sizes = tuple[int, ...]
 PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
 Border = BorderRule | Sequence[BorderRule]
@@ -72,7 +74,7 @@ def is_finite_number(value: Any) -> bool:
 
 
 def is_sequence(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | jax.Array):
         return value.ndim > 0
     return isinstance(value, Sequence) and not isinstance(value, str)
 
@@ -116,6 +118,14 @@ def output_sizes(shape: Any, rank: int) -> tuple[Any, ...]:
     )
 
 
+def check_result_size(name: str, shape: Sequence[Any]) -> None:
+    """XLA reports an array that is too large for the memory, but aborts if its bytes overflow."""
+    if math.prod(filter(is_static, shape)) >= 2**56:
+        raise ValueError(
+            f"{name} would give a result of shape {tuple(shape)}, which no memory can hold."
+        )
+
+
 def one_of(name: str, value: Any, choices: Collection[str | None]) -> None:
     if not (value is None or isinstance(value, str)) or value not in choices:
         ours = _OUR_NAMES.get((name, value)) if isinstance(value, str) else None
@@ -143,19 +153,25 @@ def make_window(
     strides = per_axis("strides", strides, rank)
     dilation = per_axis("kernel_dilation", kernel_dilation, rank)
     if not isinstance(padding, str):
-        pairs = [_padding_pair(entry) for entry in _entries("padding", padding, rank)]
-    elif padding.upper() in ("SAME", "VALID"):
-        window = [(count - 1) * step + 1 for count, step in zip(taps, dilation, strict=True)]
-        pairs = lax.padtype_to_pads(space, window, strides, padding.upper())
-    else:
+        pairs = tuple(map(_padding_pair, _entries("padding", padding, rank)))
+        return _window(tuple(space), taps, strides, pairs, dilation)
+    if padding.upper() not in ("SAME", "VALID"):
         raise ValueError(
             f"padding is {padding!r}; expected 'SAME', 'VALID', an int, an int per axis, or a "
             "(low, high) pair per axis. For other modes, keep 'SAME' and pass border='wrap', "
             "'reflect' or 'edge', which extend x as jnp.pad does."
         )
+    return _window(tuple(space), taps, strides, padding.upper(), dilation)
+
+
+@functools.lru_cache  # Outside jit, this would take as long as a small call's own work.
+def _window(space: Sizes, taps: Sizes, strides: Sizes, padding: Any, dilation: Sizes) -> Window:
+    if isinstance(padding, str):
+        spans = [(count - 1) * step + 1 for count, step in zip(taps, dilation, strict=True)]
+        padding = lax.padtype_to_pads(space, spans, strides, padding)
     if is_static(*space):
-        pairs = [(int(low), int(high)) for low, high in pairs]
-    return Window(tuple(space), taps, strides, tuple(map(tuple, pairs)), dilation)  # type: ignore[arg-type]
+        padding = [(int(low), int(high)) for low, high in padding]
+    return Window(space, taps, strides, tuple(map(tuple, padding)), dilation)
 
 
 def implementation_by_default() -> str | None:
@@ -205,6 +221,11 @@ def make_spec(
     **fields: Any,
 ) -> Spec:
     check_options(options, grid.rank)
+    if grid.tap_count > MAX_INDEX:
+        raise ValueError(
+            f"The window, kernel or bins have the size {grid.taps}, which is {grid.tap_count} "
+            "entries; the limit is 2**31 - 1."
+        )
     return Spec(
         operator=operator,
         grid=grid,

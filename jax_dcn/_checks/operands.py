@@ -14,17 +14,33 @@ _FLOATS = tuple(map(jnp.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.floa
 _TO_CHANNELS_LAST = "move the channels last with jnp.moveaxis(x, 1, -1), or use jax_dcn.compat"
 
 
-def as_array(value: Any) -> jax.Array:
-    """JAX refuses the other byte order, in which FITS and many medical files are read."""
-    if isinstance(value, np.ndarray) and not value.dtype.isnative:
-        value = value.astype(value.dtype.newbyteorder("="))
+def as_array(name: str, value: Any) -> jax.Array:
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        # JAX refuses the other byte order, in which FITS and many medical files are read.
+        if not value.dtype.isnative:
+            value = value.astype(value.dtype.newbyteorder("="))
+        if value.dtype.kind in "iu" and value.size:
+            _check_integers_fit(name, value)
     return jnp.asarray(value)
+
+
+def _check_integers_fit(name: str, value: Any) -> None:
+    """Without x64, JAX would keep the low 32 bits of each integer, with no warning."""
+    held = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
+    for extreme in map(int, (value.min(), value.max()) if held.dtype != value.dtype else ()):
+        if not held.min <= extreme <= held.max:
+            raise ValueError(
+                f"{name} has the value {extreme}, which {held.dtype} cannot hold. JAX keeps "
+                f"{value.dtype} only with x64: call jax.config.update('jax_enable_x64', True)."
+            )
 
 
 def _array(name: str, value: Any) -> jax.Array:
     if not (hasattr(value, "dtype") or hasattr(value, "__jax_array__")):
         raise TypeError(f"{name} is {type(value).__name__}; expected a JAX or NumPy array.")
-    return as_array(value)
+    return as_array(name, value)
 
 
 def image(value: Any, interpolation: Any, name: str = "x") -> jax.Array:

@@ -56,27 +56,9 @@ def deform_adjoint(spec: Spec, batch_rank: int, arrays: Arrays, channels: int) -
     """The adjoint of `deform` as a function of an x with `channels`, applied to "result"."""
     spec.grid.check_size("output_shape", (), (), offset_groups(arrays))
     batch, operands = batch_shape(batch_rank, arrays), vary_together(arrays)
-    operands = _without_nan_positions(spec, operands)
     values = operands.pop("result")
-    values = jnp.broadcast_to(values, (*batch, *values.shape[batch_rank:]))
-    image = jax.typeof(values).update(shape=(*batch, *spec.grid.levels[0].space, channels))
-    adjoint = jax.linear_transpose(lambda x: deform(spec, batch_rank, {"x": x, **operands}), image)
-    return adjoint(values)[0]
-
-
-def _without_nan_positions(spec: Spec, arrays: Arrays) -> Arrays:
-    """The adjoint drops what has a NaN position, but its gradients are samples, which would be NaN.
-
-    An infinite position is dropped by both, unless every axis brings it back to the edge.
-    """
-    is_nan = jnp.isnan(arrays["offsets"]).any(-1)
-    arrays = arrays | {"offsets": jnp.where(is_nan[..., None], jnp.inf, arrays["offsets"])}
-    if set(spec.borders) == {"edge"}:
-        arrays["result"] = jnp.where(is_nan.all((-2, -1))[..., None], 0, arrays["result"])
-        if "kernel" in arrays:
-            mask = arrays.get("mask", jnp.ones((), arrays["offsets"].dtype))
-            arrays["mask"] = jnp.where(is_nan, 0, mask)
-    return arrays
+    image = jnp.zeros_like(values, shape=(*batch, *spec.grid.levels[0].space, channels))
+    return _apply(spec, batch, "x", {"x": image, **operands}, {"result": values})
 
 
 def _apply(spec: Spec, batch: tuple[int, ...], role: str, *inputs: Arrays) -> jax.Array:

@@ -11,8 +11,9 @@ from jax_dcn._checks import arguments, operands
 from jax_dcn._checks.arguments import Border, Options
 from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import deform
+from jax_dcn._ops.staging import staged
 from jax_dcn._static.grid import Grid, Level
-from jax_dcn._static.spec import Implementation
+from jax_dcn._static.spec import Implementation, Spec
 
 Shapes = Sequence[Sequence[int]]
 
@@ -63,6 +64,11 @@ def deform_attention(
     grid = Grid.of_points(*map(Level, spaces, counts), normalized=True)
     options = Options(border, implementation, workspace_bytes, reproducible)
     spec = arguments.make_spec("aggregate", grid, options)
+    return _attend("deform_attention", spec, value, points, weights)
+
+
+@staged(static=1)
+def _attend(spec: Spec, value: jax.Array, points: jax.Array, weights: jax.Array) -> jax.Array:
     arrays = {"x": value, "offsets": points, "mask": weights}
     return sharded_like_operands(deform, spec, value.ndim - 2, arrays)
 

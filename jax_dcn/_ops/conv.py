@@ -12,6 +12,7 @@ from jax_dcn._checks import operands as _operands
 from jax_dcn._checks.arguments import Border, Options, Padding, PerAxis
 from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import deform
+from jax_dcn._ops.staging import staged
 from jax_dcn._static.grid import Window
 from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import wide_dtype
@@ -86,7 +87,7 @@ def deform_conv(
     if bias is not None:
         bias = _operands.float_array("bias", bias)
         _operands.check_bias(bias, kernel.shape[-1])
-    return _apply(spec, window, x, offsets, mask, kernel, bias)
+    return _apply("deform_conv", spec, window, x, *_floats(offsets, mask), kernel, bias)
 
 
 def deform_sample(
@@ -195,15 +196,21 @@ def _unfiltered(
     space = _operands.spatial_shape(x, len(taps))
     window = _arguments.make_window(space, taps, strides, padding, kernel_dilation)
     spec = _arguments.make_spec(operator, window.grid, options)
-    return _apply(spec, window, x, offsets, mask)
+    return _apply(f"deform_{operator}", spec, window, x, *_floats(offsets, mask))
 
 
+def _floats(offsets: ArrayLike, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array | None]:
+    offsets = _operands.float_array("offsets", offsets)
+    return offsets, None if mask is None else _operands.float_array("mask", mask)
+
+
+@staged(static=2)
 def _apply(
     spec: Spec,
     window: Window,
     x: jax.Array,
-    offsets: ArrayLike,
-    mask: ArrayLike | None,
+    offsets: jax.Array,
+    mask: jax.Array | None,
     kernel: jax.Array | None = None,
     bias: jax.Array | None = None,
 ) -> jax.Array:

@@ -16,6 +16,7 @@ from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import sample_products
 from jax_dcn._geometry import corner_weights
 from jax_dcn._ops.points import checked_field
+from jax_dcn._ops.staging import staged
 from jax_dcn._static.grid import Grid, check_extent
 from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import MAX_EXTENT, wide_dtype
@@ -62,7 +63,7 @@ def correlate(
     """
     x, queries = operands.float_array("x", x), operands.float_array("queries", queries)
     points, space = checked_field(x, "points", points, "*any")
-    rank, batch_rank = len(space), x.ndim - len(space) - 1
+    rank = len(space)
     if queries.shape[-1:] != x.shape[-1:] or not operands.batches_fit(
         queries.shape[:-1], points.shape[:-1]
     ):
@@ -79,6 +80,12 @@ def correlate(
     pads = tuple(((count - 1) * step + 1) // 2 for count, step in zip(taps, steps, strict=True))
     options = Options(border, implementation, workspace_bytes, reproducible)
     spec = arguments.make_spec("aggregate", Grid.of_windows(space, taps, pads, steps), options)
+    return _correlate("correlate", spec, x, queries, points)
+
+
+@staged(static=1)
+def _correlate(spec: Spec, x: jax.Array, queries: jax.Array, points: jax.Array) -> jax.Array:
+    batch_rank = x.ndim - spec.grid.rank - 1
     if queries.shape[batch_rank:-1] != points.shape[batch_rank:-1]:
         # Only a batch axis can be shared without a copy.
         x, batch_rank = jnp.expand_dims(x, range(batch_rank, points.ndim - 1)), points.ndim - 1

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from jax_dcn._geometry import as_int32, cubic_weights, place_along
+from jax_dcn._geometry import as_int32, corner_weights, cubic_weights, place_along
 from jax_dcn._static.sizes import wide_dtype
 from jax_dcn._static.spec import ZERO_BORDERS, Spec
 
@@ -18,7 +19,7 @@ def is_plain_zero(value: Any) -> bool:
     return isinstance(value, numbers.Number) and value == 0
 
 
-def checked_fill(value: Any, dtype: Any, spec: Spec) -> jax.Array | None:
+def checked_fill(value: Any, dtype: Any, spec: Spec) -> ArrayLike | None:
     """The value in `dtype`, or None if it changes nothing."""
     if is_plain_zero(value):
         return None
@@ -41,7 +42,7 @@ def checked_fill(value: Any, dtype: Any, spec: Spec) -> jax.Array | None:
     if not fits:
         what = f"a traced {given.dtype}, all of whose values" if is_traced else f"{value!r}, which"
         raise ValueError(f"fill_value is {what} the {dtype} of x cannot hold.")
-    return jnp.asarray(held)
+    return held
 
 
 def filled(
@@ -51,9 +52,25 @@ def filled(
 
     A fill that is not finite spares the samples that give it no weight, unless it `is_a_pixel`.
     """
-    grid, is_inside = spec.grid, True
-    outside: Any = 0.0  # The weight of the pixels outside the image.
-    offsets = offsets.astype(wide_dtype(offsets.dtype, samples.dtype))
+    wide = wide_dtype(samples.dtype)
+    outside, is_inside = _outside(spec, offsets.astype(wide_dtype(offsets.dtype, wide)))
+    if spec.nearest:
+        is_nan = jnp.isnan(offsets).any(-1) & jnp.issubdtype(samples.dtype, jnp.floating)
+        return _select(is_inside | is_nan, samples, fill)
+    outside, fill = outside.astype(wide), fill.astype(wide)
+    is_finite = jnp.isfinite(fill)
+    if not is_a_pixel:
+        is_inside |= (outside == 0) & ~is_finite
+    # Even a cotangent of zero, such as that of `nansum`, would turn a slope of NaN into NaN.
+    outside = jnp.where(is_finite, outside, lax.stop_gradient(outside))
+    return (samples.astype(wide) + jnp.where(is_inside, 0, fill) * outside).astype(samples.dtype)
+
+
+def _outside(spec: Spec, offsets: jax.Array) -> tuple[Any, Any]:
+    """The weight of the pixels outside the image, and whether a sample reads none of them."""
+    grid = spec.grid
+    outside: Any = 0.0
+    is_inside: Any = True
     for axis, border in enumerate(spec.borders):
         if border not in ZERO_BORDERS:
             continue
@@ -63,25 +80,25 @@ def filled(
             base += lax.broadcasted_iota(
                 jnp.int32, offset.shape, offset.ndim - 1 - grid.rank + axis
             )
-        # A cubic sample reaches further than `Along.inside` says for a border of zeros.
-        rule = "wrap" if spec.is_separable else border
-        along = place_along(offset, base, size, rule, spec.nearest)
-        first, weights = 0, [1 - along.fraction, along.fraction][: 2 - spec.nearest]
         if spec.is_separable:
+            # A cubic sample reaches further than `Along.inside` says for a border of zeros.
+            along = place_along(offset, base, size, "wrap", False)._replace(border=border)
             first, weights = -1, cubic_weights(spec.interpolation, along.fraction)
-        pixels = [along.cell + (first + step) for step in range(len(weights))]
-        exist = [along.inside & (pixel >= 0) & (pixel < size) for pixel in pixels]
+        else:
+            along = place_along(offset, base, size, border, spec.nearest)
+            first, weights = 0, corner_weights([along.fraction])[: 2 - spec.nearest]
+        exist = [along.pixel(first + step)[1] for step in range(len(weights))]
         pairs = zip(exist, weights, strict=True)
         missing = sum(jnp.where(exists, 0, weight) for exists, weight in pairs)
         missing = jnp.where(functools.reduce(jnp.logical_or, exist), missing, 1)
         outside += missing * (1 - outside)
         is_inside &= exist[0] & exist[-1]
-    if spec.nearest:
-        is_nan = jnp.isnan(offsets).any(-1) & jnp.issubdtype(samples.dtype, jnp.floating)
-        return jnp.where(is_inside | is_nan, samples, fill)
-    # A fill of NaN must reach neither the samples that lie inside, nor their gradients.
-    wide = wide_dtype(samples.dtype)
-    if not is_a_pixel:
-        is_inside |= (outside == 0) & ~jnp.isfinite(fill)
-    share = jnp.where(is_inside, 0, fill.astype(wide)) * outside.astype(wide)
-    return (samples.astype(wide) + share).astype(samples.dtype)
+    return outside, is_inside
+
+
+def _select(is_kept: jax.Array, samples: jax.Array, fill: jax.Array) -> jax.Array:
+    """ONNX Runtime's `Where` takes few dtypes, so labels pass through it as signed integers."""
+    dtype: Any = samples.dtype
+    if dtype.kind in "biu":
+        dtype = np.int64 if dtype.itemsize == 8 else np.int32
+    return jnp.where(is_kept, samples.astype(dtype), fill.astype(dtype)).astype(samples.dtype)

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 
@@ -60,7 +62,22 @@ def default_implementation(
         'default_implementation is jnp.'
     """
     arguments.one_of("implementation", implementation, select.CANDIDATES)
-    return arguments.block_implementation(implementation)
+    return _Blocks(implementation)
+
+
+class _Blocks(threading.local):
+    """One of JAX's contexts remembers a single earlier value, so each entry gets its own."""
+
+    def __init__(self, implementation: Implementation | None) -> None:
+        self._implementation = implementation
+        self._entered: list[Any] = []
+
+    def __enter__(self) -> None:
+        self._entered.append(arguments.block_implementation(self._implementation))
+        self._entered[-1].__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._entered.pop().__exit__(*error)
 
 
 def _default_platform() -> str:

@@ -1,5 +1,6 @@
 """Sampling at any points, and along a flow."""
 
+import functools
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax_dcn._checks.arguments import Border, Options
 from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import deform
 from jax_dcn._ops.fill import checked_fill, filled
+from jax_dcn._ops.staging import staged
 from jax_dcn._static.grid import Grid, Level
 from jax_dcn._static.roles import Arrays
 from jax_dcn._static.spec import INTERPOLATIONS, Implementation, Interpolation, Spec
@@ -55,7 +57,7 @@ def sample_points(
     points, space = checked_field(x, "points", points, "*any")
     options = Options(border, implementation, workspace_bytes, reproducible)
     spec = sampling_spec(Grid.of_points(Level(space, 1)), options, interpolation)
-    return sample(spec, x, points, checked_fill(fill_value, x.dtype, spec))
+    return _sample("sample_points", spec, x, points, checked_fill(fill_value, x.dtype, spec))
 
 
 def warp(
@@ -97,7 +99,7 @@ def warp(
     flow, grid = checked_flow(x, flow)
     options = Options(border, implementation, workspace_bytes, reproducible)
     spec = sampling_spec(grid, options, interpolation)
-    return sample(spec, x, flow, checked_fill(fill_value, x.dtype, spec))
+    return _sample("warp", spec, x, flow, checked_fill(fill_value, x.dtype, spec))
 
 
 def checked_flow(x: jax.Array, flow: ArrayLike) -> tuple[jax.Array, Grid]:
@@ -108,7 +110,12 @@ def checked_flow(x: jax.Array, flow: ArrayLike) -> tuple[jax.Array, Grid]:
             f"flow has shape {flow.shape}; for x {x.shape}, expected (*batch, *space, D) = "
             f"{(*x.shape[:-1], len(space))}. Resize the flow, or use sample_points or splat_points."
         )
-    return flow, arguments.make_window(space, (1,) * len(space), 1, 0, 1).grid
+    return flow, _flow_grid(space)
+
+
+@functools.lru_cache  # For the sake of small calls outside jit.
+def _flow_grid(space: tuple[int, ...]) -> Grid:
+    return arguments.make_window(space, (1,) * len(space), 1, 0, 1).grid
 
 
 def checked_field(
@@ -162,3 +169,6 @@ def sample(
 
     arrays = {"x": x, **as_offsets(spec, field)}
     return sharded_like_operands(evaluate, spec, x.ndim - spec.grid.rank - 1, arrays, fill)
+
+
+_sample = staged(static=1)(sample)

@@ -16,6 +16,7 @@ from jax_dcn._checks.arguments import Options, PerAxis
 from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import deform
 from jax_dcn._geometry import rounded_product
+from jax_dcn._ops.staging import staged
 from jax_dcn._static.grid import Grid
 from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import MAX_EXTENT, wide_dtype
@@ -148,41 +149,60 @@ class Pooling:
         With `images`, each map is a stack of images, and `images` has each box's index in the
         stack.
         """
-        rank, batch_rank = len(self.size), boxes.ndim - 2
-        dtype = wide_dtype(*(array.dtype for array in jax.tree.leaves((maps, boxes, offsets))))
-        grid = Grid.of_boxes([x.shape[-rank - 1 : -1] for x in maps], self.size)
+        grid = Grid.of_boxes([x.shape[-len(self.size) - 1 : -1] for x in maps], self.size)
         spec = arguments.make_spec("pool", grid, self.options, sampling_ratio=self.ratio)
+        return _pool(
+            "roi_align", spec, self.scales, self.aligned, maps, boxes, offsets, levels, images
+        )
 
-        def evaluate(
-            spec: Spec, batch_rank: int, given: Arrays, offsets: Any, levels: Any, images: Any
-        ) -> Any:
-            arrays = given | {"boxes": self._in_pixels(given["boxes"].astype(dtype), levels)}
-            if offsets is not None:
-                shape = (*offsets.shape[: -rank - 1], 1, grid.tap_count, rank)
-                arrays["offsets"] = offsets.reshape(shape)
-            if levels is not None or images is not None:
-                like = images if levels is None else levels
-                named = [jnp.zeros_like(like) if one is None else one for one in (images, levels)]
-                arrays["sources"] = jnp.stack(named, -1)
-            ordered = {role: arrays.pop(role) for role in spec.map_roles} | arrays
-            pooled = deform(spec, batch_rank, ordered)
-            return pooled.reshape(*pooled.shape[:-2], *self.size, pooled.shape[-1])
 
-        given = dict(zip(spec.map_roles, maps, strict=True)) | {"boxes": boxes}
-        return sharded_like_operands(evaluate, spec, batch_rank, given, offsets, levels, images)
+@staged(static=3)
+def _pool(
+    spec: Spec,
+    scales: tuple[float, ...],
+    aligned: bool,
+    maps: Sequence[jax.Array],
+    boxes: jax.Array,
+    offsets: jax.Array | None,
+    levels: jax.Array | None,
+    images: jax.Array | None,
+) -> jax.Array:
+    grid = spec.grid
+    dtype = wide_dtype(*(array.dtype for array in jax.tree.leaves((maps, boxes, offsets))))
 
-    def _in_pixels(self, boxes: jax.Array, levels: Any) -> jax.Array:
-        """The low corners and the sides, rounded as torchvision rounds them."""
-        rank, scale = len(self.size), jnp.asarray(self.scales[0], boxes.dtype)
-        # No constant arrays here: `shard_map` over part of an explicit mesh cannot close over them.
-        for level, own in enumerate(self.scales[1:], 1):
-            scale = jnp.where(levels[..., None] == level, jnp.asarray(own, boxes.dtype), scale)
-        corners = rounded_product(boxes, scale) - 0.5 * self.aligned
-        low, high = corners[..., :rank], corners[..., rank:]
-        sides = high - low
-        if not self.aligned:  # A huge coordinate must stay huge, so that its box reads nothing.
-            sides = jnp.where((sides < 1) & (high > -MAX_EXTENT), 1, sides)
-        return jnp.concatenate([low, sides], -1)
+    def evaluate(
+        spec: Spec, batch_rank: int, given: Arrays, offsets: Any, levels: Any, images: Any
+    ) -> jax.Array:
+        arrays = given | {
+            "boxes": _in_pixels(given["boxes"].astype(dtype), levels, scales, aligned)
+        }
+        if offsets is not None:
+            shape = (*offsets.shape[: -grid.rank - 1], 1, grid.tap_count, grid.rank)
+            arrays["offsets"] = offsets.reshape(shape)
+        if levels is not None or images is not None:
+            like = images if levels is None else levels
+            named = [jnp.zeros_like(like) if one is None else one for one in (images, levels)]
+            arrays["sources"] = jnp.stack(named, -1)
+        ordered = {role: arrays.pop(role) for role in spec.map_roles} | arrays
+        pooled = deform(spec, batch_rank, ordered)
+        return pooled.reshape(*pooled.shape[:-2], *grid.taps, pooled.shape[-1])
+
+    given = dict(zip(spec.map_roles, maps, strict=True)) | {"boxes": boxes}
+    return sharded_like_operands(evaluate, spec, boxes.ndim - 2, given, offsets, levels, images)
+
+
+def _in_pixels(boxes: jax.Array, levels: Any, scales: Sequence[float], aligned: bool) -> jax.Array:
+    """The low corners and the sides, rounded as torchvision rounds them."""
+    rank, scale = _rank_of(boxes), jnp.asarray(scales[0], boxes.dtype)
+    # No constant arrays here: `shard_map` over part of an explicit mesh cannot close over them.
+    for level, own in enumerate(scales[1:], 1):
+        scale = jnp.where(levels[..., None] == level, jnp.asarray(own, boxes.dtype), scale)
+    corners = rounded_product(boxes, scale) - 0.5 * aligned
+    low, high = corners[..., :rank], corners[..., rank:]
+    sides = high - low
+    if not aligned:  # A huge coordinate must stay huge, so that its box reads nothing.
+        sides = jnp.where((sides < 1) & (high > -MAX_EXTENT), 1, sides)
+    return jnp.concatenate([low, sides], -1)
 
 
 def checked_maps(name: str, x: Any, rank: int) -> list[jax.Array]:

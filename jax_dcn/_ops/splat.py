@@ -1,9 +1,9 @@
 """Splatting: the adjoints of `warp` and `sample_points`."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_dcn._checks import arguments, operands
@@ -11,7 +11,9 @@ from jax_dcn._checks.arguments import Border, Options
 from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import deform_adjoint
 from jax_dcn._ops.points import as_offsets, checked_flow, sampling_spec
+from jax_dcn._ops.staging import staged
 from jax_dcn._static.grid import Grid, Level
+from jax_dcn._static.roles import Arrays
 from jax_dcn._static.spec import Implementation, Interpolation, Spec
 
 
@@ -53,7 +55,8 @@ def splat(
     x = operands.float_array("x", x)
     flow, grid = checked_flow(x, flow)
     options = Options(border, implementation, workspace_bytes, reproducible)
-    return _splat(sampling_spec(grid, options, interpolation), x.ndim - grid.rank - 1, x, flow)
+    spec = sampling_spec(grid, options, interpolation)
+    return _splat("splat", spec, x.ndim - grid.rank - 1, x, flow)
 
 
 def splat_points(
@@ -120,10 +123,21 @@ def splat_points(
         )
     grid = Grid.of_points(Level(sizes[-rank:], 1))
     options = Options(border, implementation, workspace_bytes, reproducible)
-    return _splat(sampling_spec(grid, options, interpolation), batch_rank, values, points)
+    spec = sampling_spec(grid, options, interpolation)
+    return _splat("splat_points", spec, batch_rank, values, points)
 
 
+@staged(static=2)
 def _splat(spec: Spec, batch_rank: int, values: jax.Array, field: jax.Array) -> jax.Array:
-    evaluate = functools.partial(deform_adjoint, channels=values.shape[-1])
     arrays = {"result": values, **as_offsets(spec, field)}
-    return sharded_like_operands(evaluate, spec, batch_rank, arrays)
+    return sharded_like_operands(_evaluate, spec, batch_rank, arrays)
+
+
+def _evaluate(spec: Spec, batch_rank: int, arrays: Arrays) -> jax.Array:
+    # The adjoint drops what has a NaN position, but its gradients are samples, which would be NaN.
+    # Both drop an infinite position, unless every axis brings it back to the edge.
+    values, is_nan = arrays["result"], jnp.isnan(arrays["offsets"]).any(-1, keepdims=True)
+    if set(spec.borders) == {"edge"}:
+        values = jnp.where(is_nan[..., 0, 0, :], 0, values)
+    arrays = {"result": values, "offsets": jnp.where(is_nan, jnp.inf, arrays["offsets"])}
+    return deform_adjoint(spec, batch_rank, arrays, values.shape[-1])

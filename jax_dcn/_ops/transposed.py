@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_dcn._checks import arguments, operands
@@ -11,6 +12,7 @@ from jax_dcn._checks.arguments import Border, Options, Padding, PerAxis
 from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import deform_adjoint
 from jax_dcn._ops.conv import promoted, with_bias
+from jax_dcn._ops.staging import staged
 from jax_dcn._static.grid import Window
 from jax_dcn._static.roles import Arrays
 from jax_dcn._static.spec import Implementation, Spec
@@ -38,6 +40,7 @@ def deform_conv_transpose(
 
     On each axis, tap `t` of pixel `p` of `x` is added to the result at
     `p * stride - pad_low + t * dilation + offset`, shared among the pixels around that position.
+    A NaN offset could land anywhere, so it makes the whole result of its example NaN.
 
     Args:
         x: `(*batch, *space, C)`.
@@ -83,7 +86,7 @@ def deform_conv_transpose(
         )
     options = Options(border, implementation, workspace_bytes, reproducible)
     spec = arguments.make_spec("conv", window.grid, options, groups, precision)
-    batch_rank, features = x.ndim - len(taps) - 1, kernel.shape[-2] * groups
+    features = kernel.shape[-2] * groups
     fields = _fields(x, offsets, mask, window, features)
     if bias is not None:
         bias = operands.float_array("bias", bias)
@@ -92,13 +95,22 @@ def deform_conv_transpose(
                 f"bias has shape {bias.shape}; expected ({features},), a value for each output "
                 "feature (the kernel's last axis but one, times feature_group_count)."
             )
+    return _apply("deform_conv_transpose", spec, x, kernel, fields, bias)
 
-    def evaluate(spec: Spec, batch_rank: int, arrays: Arrays, bias: Any) -> jax.Array:
-        arrays = promoted(arrays, "result", batch_rank)
-        return with_bias(deform_adjoint(spec, batch_rank, arrays, features), bias)
 
-    arrays = {"result": x, "kernel": kernel, **fields}
-    return sharded_like_operands(evaluate, spec, batch_rank, arrays, bias)
+@staged(static=1)
+def _apply(spec: Spec, x: jax.Array, kernel: jax.Array, fields: Arrays, bias: Any) -> jax.Array:
+    arrays = {"result": x, "kernel": kernel, "offsets": fields["offsets"]} | fields
+    return sharded_like_operands(_evaluate, spec, x.ndim - spec.grid.rank - 1, arrays, bias)
+
+
+def _evaluate(spec: Spec, batch_rank: int, arrays: Arrays, bias: Any) -> jax.Array:
+    offsets, features = arrays["offsets"], arrays["kernel"].shape[-2] * spec.feature_groups
+    result = deform_adjoint(spec, batch_rank, promoted(arrays, "result", batch_rank), features)
+    # The adjoint drops a tap whose position is NaN, which would hide that training has diverged.
+    nans = jax.lax.stop_gradient(jnp.where(jnp.isnan(offsets), offsets, 0))
+    zero_or_nan = nans.sum(range(batch_rank, offsets.ndim)).astype(result.dtype)
+    return with_bias(result + jnp.expand_dims(zero_or_nan, range(batch_rank, result.ndim)), bias)
 
 
 def _check_kernel(x: jax.Array, kernel: jax.Array, groups: int) -> None:

@@ -40,6 +40,7 @@ def torch_affine_grid(
             "(N, C, H, W), or (N, 3, 4) with (N, C, D, H, W)."
         )
     space = [n if jax.export.is_symbolic_dim(n) else arguments.integer("size", n) for n in size[2:]]
+    arguments.check_result_size("size", (theta.shape[0], *space, rank))
     columns = jnp.expand_dims(theta.astype(wide_dtype(theta.dtype)), range(1, rank + 1))
     # A sum of products, because a GPU would round a matrix product's factors to TF32.
     grid = columns[..., rank]

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_dcn._checks.arguments import integer, is_sequence, one_of
-from jax_dcn._checks.operands import float_array
+from jax_dcn._checks.arguments import check_result_size, integer, is_sequence, one_of
+from jax_dcn._checks.operands import as_array, float_array
 from jax_dcn._core.mesh import on_any_mesh
 from jax_dcn._static.sizes import MAX_EXTENT, is_static, wide_dtype
 from jax_dcn.compat._sampling import _flag
@@ -78,12 +78,13 @@ def torch_interpolate(
         )
     one_of("mode", mode, _MODES)
     nearest = mode in _NEAREST_MODES
-    x = jnp.asarray(input) if nearest and hasattr(input, "dtype") else float_array("input", input)
+    x = (as_array if nearest and hasattr(input, "dtype") else float_array)("input", input)
     space = _checked_space(x.shape, mode)
     if nearest and align_corners is not None:
         raise ValueError(f"align_corners is {align_corners!r}; mode {mode!r} takes only None.")
     aligned = align_corners is not None and _flag("align_corners", align_corners)
     sizes, scales = _sizes_and_scales(space, size, scale_factor)
+    check_result_size("size or scale_factor", (*x.shape[:2], *sizes))
     if recompute_scale_factor is not None and _flag(
         "recompute_scale_factor", recompute_scale_factor
     ):

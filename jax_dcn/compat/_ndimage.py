@@ -70,7 +70,7 @@ def map_coordinates(
         >>> [round(map_coordinates(wave, [0.5], order, "wrap").item(), 4) for order in (0, 1, 3)]
         [1.0, 0.5, 0.6875]
     """
-    x, lines = as_array(input), [as_array(line) for line in coordinates]  # type: ignore[union-attr]
+    x, lines = as_array("input", input), [as_array("coordinates", line) for line in coordinates]  # type: ignore[union-attr]
     if any(line.dtype.kind == "c" for line in lines):
         raise TypeError("coordinates are complex; expected real positions.")
     if len(lines) != x.ndim:
@@ -120,7 +120,7 @@ def spline_filter(input: ArrayLike, order: int = 3, *, mode: str = "mirror") -> 
             f"mode is {mode!r}, whose coefficients do not end at the array's edge. Use 'mirror', "
             "'reflect' or 'wrap', or let map_coordinates filter with prefilter=True."
         )
-    x = as_array(input)
+    x = as_array("input", input)
     if x.dtype.kind != "c":
         x = x.astype(wide_dtype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else float)
     return _coefficients(x, _BORDERS[mode], None)

@@ -107,3 +107,13 @@ def test_a_fill_spares_the_samples_on_the_last_pixels(interpolation):
     warp = jax.jit(lambda v: jax_dcn.warp(x, flow, interpolation=interpolation, fill_value=v))
     for fill in (np.nan, -np.inf, 1e20):
         np.testing.assert_array_equal(warp(fill), warp(0.0))
+
+
+@pytest.mark.parametrize("fill", [np.nan, thorough(np.inf)])
+def test_a_fill_that_a_loss_ignores_leaves_the_gradient_finite(fill):
+    def loss(shift):
+        at = jnp.array([[0.5], [1.5]]) + shift
+        found = jax_dcn.sample_points(jnp.array([[1.0], [3.0]]), at, fill_value=fill)
+        return jnp.where(jnp.isfinite(found), found, 0).sum()
+
+    assert jax.jit(jax.value_and_grad(loss))(0.0) == (2, 2)

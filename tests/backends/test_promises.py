@@ -153,3 +153,16 @@ def test_one_exported_program_serves_every_batch_size(case):
     program = jax.export.export(case.trainer(implementation="jnp"))(*specs).serialize()
     found = jax.export.deserialize(program).call(operands, cotangent)
     assert_trees_close(found, case.expected(operands, cotangent))
+
+
+@each_row()
+def test_a_profile_names_the_operator_in_both_passes(case):
+    def scopes(function, *arguments):
+        eqns = jax.make_jaxpr(function)(*arguments).eqns
+        return [str(e.source_info.name_stack) for e in eqns if e.primitive.name == "deform"]
+
+    operands, cotangent = shapes_of(case)
+    assert scopes(case.apply, operands) == [case.name]
+    forward, *backward = scopes(case.trainer().__wrapped__, operands, cotangent)
+    assert forward == f"jvp({case.name})"
+    assert set(backward) == {f"transpose(jvp({case.name}))"}

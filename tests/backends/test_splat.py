@@ -12,7 +12,7 @@ from scipy import ndimage
 import jax_dcn
 from jax_dcn.compat import map_coordinates
 from tests.backends.test_reproducible import distinct_gradients
-from tests.cases import Splat, Transposed, assert_close, assert_trees_close, thorough
+from tests.cases import Splat, assert_close, assert_trees_close, thorough
 from tests.regions import assert_matches_differences, train
 
 pytestmark = pytest.mark.usefixtures("implementation")
@@ -48,22 +48,20 @@ def test_a_nan_flow_adds_nothing_and_a_nan_value_reaches_its_own_corners():
     "case",
     [
         Splat("warp", border="edge"),
-        Transposed(border=("edge", "wrap")),
-        thorough(Transposed(border="edge", mask=False)),
+        Splat(border=("edge", "wrap")),
         thorough(Splat(interpolation="cubic")),
         thorough(Splat(interpolation="nearest", border="reflect")),
     ],
     ids=str,
 )
 def test_what_a_nan_position_drops_has_gradients_of_zero(case):
-    """The oracle is given no value there, or a mask of zero."""
+    """The oracle is given no value there."""
     operands, cotangent = case.operands(), case.cotangent()
     dropped = np.zeros(operands["offsets"].shape[:-1], bool)
     dropped.flat[::5] = True
-    scale = "mask" if isinstance(case, Transposed) else "x"
-    kept = ~dropped if scale == "mask" else ~dropped[..., None]
-    expected = case.expected(operands | {scale: operands.get(scale, 1.0) * kept}, cotangent)
-    expected[scale] *= kept
+    kept = ~dropped[..., None]
+    expected = case.expected(operands | {"x": operands["x"] * kept}, cotangent)
+    expected["x"] *= kept
     operands["offsets"][dropped, 0] = np.nan
     found = case.trainer()(operands, cotangent)
     assert_trees_close(found, {name: expected[name] for name in found})

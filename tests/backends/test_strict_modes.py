@@ -9,7 +9,17 @@ import pytest
 
 import jax_dcn
 from jax_dcn import compat
-from tests.cases import Attention, Boxes, Case, Points, Splat, Transposed, Warp, thorough
+from tests.cases import (
+    Attention,
+    Boxes,
+    Case,
+    Correlation,
+    Points,
+    Splat,
+    Transposed,
+    Warp,
+    thorough,
+)
 
 pytestmark = pytest.mark.usefixtures("implementation")
 
@@ -92,6 +102,24 @@ def test_a_second_call_outside_jit_compiles_nothing(case, caplog):
 
     assert compilations() > 0
     assert compilations() == 0
+
+
+@pytest.mark.only("ffi")
+@pytest.mark.parametrize(
+    "case",
+    [
+        Warp(fill=1),
+        Case(bias=True),
+        *map(thorough, [Attention(), Boxes(), Correlation(), Splat("warp"), Transposed()]),
+    ],
+    ids=str,
+)
+def test_a_call_outside_jit_is_one_program(case, caplog):
+    operands = jax.device_put(case.operands())
+    jax.clear_caches()
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        case.apply(operands)
+    assert caplog.text.count("Compiling") == 1
 
 
 @pytest.mark.thorough

@@ -77,10 +77,12 @@ def test_a_far_tap_adds_nothing(far):
     assert all(np.isfinite(gradient).all() for gradient in gradients)
 
 
-def test_a_nan_offset_has_no_pixel_to_land_on():
+def test_a_nan_offset_makes_its_example_nan():
     x, kernel, offsets, mask = transposed_operands()
-    offsets[0, 1, 1, 0, 2, 1] = np.nan
-    result, gradients, _ = train(TRANSPOSED, (x, kernel, offsets, mask))
-    offsets[0, 1, 1, 0, 2, 1] = mask[0, 1, 1, 0, 2] = 0
-    assert_close(result, oracle(x, kernel, offsets, mask))
-    assert all(np.isfinite(gradient).all() for gradient in gradients)
+    expected = oracle(x, kernel, offsets, mask)
+    offsets[0, 1, 1, 0, 2, 1] = expected[0] = np.nan
+    result, pull = jax.vjp(jax.jit(TRANSPOSED), x, kernel, offsets, mask)
+    assert_close(result, expected)
+    x_gradient, kernel_gradient, *_ = pull(np.ones_like(result))
+    assert np.argwhere(np.isnan(x_gradient).any(-1)).tolist() == [[0, 1, 1]]
+    assert np.isnan(kernel_gradient).any()

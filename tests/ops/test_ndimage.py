@@ -7,8 +7,8 @@ import pytest
 from jax.scipy import ndimage
 from scipy import ndimage as scipy_ndimage
 
-from jax_dcn import correlate, roi_align, sample_points, splat, splat_points
-from jax_dcn.compat import map_coordinates, spline_filter
+from jax_dcn import correlate, roi_align, sample_points, splat, splat_points, warp
+from jax_dcn.compat import map_coordinates, spline_filter, torch_affine_grid, torch_interpolate
 from tests.cases import assert_close, thorough
 
 IMAGE = np.random.default_rng(0).integers(0, 250, (4, 5))
@@ -89,6 +89,23 @@ def test_output_shape_says_which_axes_are_the_batch(values, points, output_shape
     assert (found.shape, found.sum()) == (expected, np.prod(values))
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda labels: warp(labels[:, None], np.zeros((2, 1)), interpolation="nearest"),
+        lambda labels: map_coordinates(labels, [np.arange(2.0)], 0),
+        lambda labels: torch_interpolate(labels[None, None], 2),
+    ],
+    ids=["warp", "map_coordinates", "torch_interpolate"],
+)
+def test_labels_that_need_x64_are_refused_without_it(read):
+    with jax.enable_x64(False):
+        assert read(np.int64([2**31 - 1, -(2**31)])).ravel().tolist() == [2**31 - 1, -(2**31)]
+        for labels in (np.int64([0, 2**31]), np.int64([-(2**31) - 1, 0]), np.uint64([2**32, 0])):
+            with pytest.raises(ValueError, match="only with x64"):
+                read(labels)
+
+
 def ones(*shape):
     return np.ones(shape, np.float32)
 
@@ -118,6 +135,10 @@ MISTAKES = {
     r"queries has shape \(7, 4\)": lambda: correlate(ones(4, 5, 3), ones(7, 4), ones(7, 2)),
     r"queries has shape \(6, 3\)": lambda: correlate(ones(4, 5, 3), ones(6, 3), ones(7, 2)),
     "window has the value 0": lambda: correlate(ones(4, 5, 3), ones(3), ones(2), window=0),
+    "the limit is 2": lambda: correlate(ones(2, 2, 2, 1), ones(1), ones(3), window=2**29),
+    "which no memory can hold": lambda: torch_affine_grid(
+        ones(1, 2, 3), (1, 1, 2**31 - 1, 2**31 - 1)
+    ),
     "sampling_ratio is 1099511627776": lambda: roi_align(
         ones(4, 5, 3), ones(1, 4), output_size=1, sampling_ratio=2**40
     ),

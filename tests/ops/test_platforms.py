@@ -135,6 +135,17 @@ def test_backend_info(modules, monkeypatch):
     assert re.search("uses jnp: .*99.0.0", str(jax_dcn.backend_info("auto")))
 
 
+def test_one_default_implementation_can_be_entered_twice():
+    before, block = jax_dcn.backend_info(), jax_dcn.default_implementation("auto")
+    with block:
+        with jax_dcn.default_implementation("jnp"):
+            with block:
+                assert jax_dcn.backend_info().reason == "default_implementation is auto."
+            assert jax_dcn.backend_info().reason == "default_implementation is jnp."
+        assert jax_dcn.backend_info().reason == "default_implementation is auto."
+    assert jax_dcn.backend_info() == before
+
+
 def test_default_implementation_reaches_stand_ins_and_the_cache_of_jit(monkeypatch):
     @jax.jit
     def sample(x):

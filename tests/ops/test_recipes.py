@@ -52,6 +52,11 @@ def test_affine_grid_equals_pytorch(case):
     assert_as_recorded(case, functools.partial(torch_affine_grid, **options), "theta")
 
 
+def test_affine_grid_takes_its_size_as_an_array():
+    found = torch_affine_grid(np.eye(2, 3)[None], jnp.array([1, 1, 1, 2]))
+    assert found.tolist() == [[[[-0.5, 0.0], [0.5, 0.0]]]]
+
+
 def test_affine_grid_names_the_shapes_that_it_takes():
     with pytest.raises(ValueError, match=r"expected \(N, 2, 3\) with \(N, C, H, W\)"):
         torch_affine_grid(np.eye(2, 3), (1, 1, 4, 4))
