@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_dcn._layers.common import Arguments
-from jax_dcn._layers.options import Function
+from jax_dcn._layers.common import Arguments, in_mixed_precision, widened
+from jax_dcn._layers.options import Function, Options
 
-# The built sublayers, as functions of an array. Those of the kind "head" return a `Head`.
+# The built sublayers, as functions of an array.
 Layers = Mapping[str, Any]
 
 # The arguments by which a Flax layer can be made to compute something else from its weights.
@@ -28,14 +28,15 @@ _STACK_SLOPE = 0.1
 class Sublayer(NamedTuple):
     """The description of one Flax layer inside ours.
 
-    The kind "head" is a dense predictor, whose outputs the layer rearranges. The kind "stack" is
-    several layers in turn, whose descriptions are its `arguments`.
+    The kind "stack" is several layers in turn, whose descriptions are its `arguments`. A *head* is
+    the last layer of a predictor, and `head_of` is the layer for which it predicts.
     """
 
-    kind: Literal["dense", "head", "conv", "layer_norm", "batch_norm", "stack"]
+    kind: Literal["dense", "conv", "layer_norm", "batch_norm", "stack"]
     inputs: int
     outputs: int
     arguments: Arguments
+    head_of: Options | None = None
 
     @property
     def shapes(self) -> dict[str, Any]:
@@ -50,6 +51,19 @@ class Sublayer(NamedTuple):
 
 
 Sublayers = dict[str, Sublayer]
+
+
+def call(name: str, sublayer: Sublayer, built: Function, source: jax.Array) -> jax.Array:
+    """Calls the layer that was built from `sublayer`, or whatever a user has put in its place."""
+    if sublayer.head_of is None:
+        return built(source)
+    outputs = in_mixed_precision(built, widened(sublayer.head_of, source))
+    if outputs.shape != (*source.shape[:-1], sublayer.outputs):
+        raise ValueError(
+            f"{name} returned the shape {outputs.shape} for an input of {source.shape}; "
+            f"expected {sublayer.outputs} outputs on the last axis."
+        )
+    return widened(sublayer.head_of, outputs)
 
 
 def apply_stack(layers: Iterable[Function], source: jax.Array) -> jax.Array:

@@ -6,14 +6,13 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jax_dcn._layers.common import in_mixed_precision
-from jax_dcn._layers.heads import Head
 from jax_dcn._layers.sublayers import (
     HOOKS,
     Layers,
     Sublayer,
     Sublayers,
     apply_stack,
+    call,
     changed_arguments,
 )
 
@@ -33,7 +32,6 @@ class _Stack(nnx.Module):
 # For each kind of sublayer, its class and how many of (inputs, outputs) that takes.
 _CLASSES: dict[str, tuple[Any, int]] = {
     "dense": (nnx.Linear, 2),
-    "head": (nnx.Linear, 2),
     "conv": (nnx.Conv, 2),
     "layer_norm": (nnx.LayerNorm, 1),
     "batch_norm": (nnx.BatchNorm, 1),
@@ -62,15 +60,7 @@ def is_plain(layer: Any, sublayer: Sublayer) -> bool:
 
 
 def as_functions(owner: nnx.Module, sublayers: Sublayers) -> Layers:
-    def one(name: str, sublayer: Sublayer) -> Any:
-        layer = getattr(owner, name)
-        return functools.partial(_head, name, layer, sublayer) if sublayer.kind == "head" else layer
-
-    return {name: one(name, sublayer) for name, sublayer in sublayers.items()}
-
-
-def _head(name: str, layer: Any, sublayer: Sublayer, source: jax.Array) -> Head:
-    if not is_plain(layer, sublayer) or layer.out_features != sublayer.outputs:
-        return Head.of_outputs(name, source, in_mixed_precision(layer, source), sublayer.outputs)
-    precision = sublayer.arguments["precision"]
-    return Head.of_weights(source, layer.kernel[...], layer.bias[...], precision)
+    return {
+        name: functools.partial(call, name, sublayer, getattr(owner, name))
+        for name, sublayer in sublayers.items()
+    }

@@ -173,19 +173,15 @@ def test_a_block_trains(implementation, name):
     ("name", "remove_center"),
     [("DCNv3", True), ("DCNv4", False), thorough("DCNv3", False), thorough("DCNv4", True)],
 )
-def test_training_does_not_rearrange_the_offsets(implementation, name, remove_center):
+def test_the_offsets_are_put_in_order_without_a_gather(implementation, name, remove_center):
     block = getattr(linen, name)(4, offset_groups=2, offset_scale=2.0, remove_center=remove_center)
     x = normal(1, 7, 11, 4, dtype=np.float32)
     variables = jax.eval_shape(block.init, jax.random.key(0), x)
     step = jax.jit(jax.grad(lambda *inputs: (block.apply(*inputs) ** 2).sum(), (0, 1)))
     program = step.lower(variables, x).compile().as_text()
-    instructions = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", program)
-    assert not {kind for _, kind in instructions} & {"gather", "scatter"}
-    # Weights have no axis of 7 x 11 positions, and features fewer entries than the mask.
-    sizes = [(math.prod(map(int, shape.split(","))), kind) for shape, kind in instructions]
-    on_fields = {kind for size, kind in sizes if size % 77 == 0 and size >= 77 * 2 * 8}
-    assert "add" in on_fields
-    assert not on_fields & {"slice", "pad", "concatenate", "reverse", "dynamic-update-slice"}
+    kinds = set(re.findall(r"= \w+\[[\d,]+\]\S* ([\w-]+)\(", program))
+    assert "add" in kinds
+    assert not kinds & {"gather", "scatter"}
 
 
 def dense(name, outputs):

@@ -74,8 +74,8 @@ def sublayers(layer: AttentionOptions) -> Sublayers:
     zero = common.sublayer_arguments(layer, kernel_init=jax.nn.initializers.zeros)
     rays = {"bias_init": _Rays(layer.num_heads, point_counts(layer), layer.spatial_dims), **zero}
     layers = {
-        "sampling_offsets": Sublayer("head", features, points * layer.spatial_dims, rays),
-        "attention_weights": Sublayer("head", features, points, zero),
+        "sampling_offsets": Sublayer("dense", features, points * layer.spatial_dims, rays, layer),
+        "attention_weights": Sublayer("dense", features, points, zero, layer),
     }
     if layer.use_projections:
         initialisers = {"kernel_init": layer.kernel_init, "bias_init": layer.bias_init}
@@ -136,30 +136,25 @@ def predict(
     reference: ArrayLike,
     sow: Sow = None,
 ) -> tuple[jax.Array, jax.Array]:
-    query = common.widened(layer, _tokens(layer, "query", query, "Q"))
+    query = _tokens(layer, "query", query, "Q")
     spaces = _spaces(layer, shapes)
     reference = _reference_per_point(layer, reference, query)
     rank, counts = layer.spatial_dims, np.array(point_counts(layer))
-    head = layers["sampling_offsets"](query).reshape(layer.num_heads, -1, rank)
-    dtype, wide = head.bias.dtype, wide_dtype(head.bias.dtype, reference.dtype)
-    sizes = jnp.repeat(jnp.asarray(spaces, dtype), counts, 0)
-
-    def scaled(unit: jax.Array) -> jax.Array:
-        """The predicted offsets, turned from (x, y) into axis order and scaled by `unit`."""
-        moved = head.map(lambda leaf: jnp.flip(leaf, -1) * jnp.broadcast_to(unit, leaf.shape))
-        return moved.outputs().astype(wide)
-
+    shape = (*query.shape[:-1], layer.num_heads, counts.sum())
+    predicted = layers["sampling_offsets"](query).reshape(*shape, rank)
+    wide = wide_dtype(predicted.dtype, reference.dtype)
+    offsets = jnp.flip(predicted, -1).astype(wide)  # The originals predict (x, y).
+    sizes = jnp.expand_dims(jnp.repeat(jnp.asarray(spaces, wide), counts, 0), range(query.ndim))
     centre, *size = jnp.split(reference.astype(wide), reference.shape[-1] // rank, -1)
     if size:
-        shares = layer.offset_scale / np.repeat(counts, counts)[:, None]
-        offsets = size[0] * scaled(jnp.asarray(shares, dtype))
+        shares = layer.offset_scale / np.repeat(counts, counts).reshape(*sizes.shape[:-1], 1)
+        offsets = size[0] * (offsets * shares.astype(wide))
     else:
-        offsets = scaled(1 / sizes)
+        offsets = offsets / sizes
     points = centre + offsets
     if layer.method == "discrete":
-        points = _on_pixel_centres(points, sizes.astype(wide))
-    logits = layers["attention_weights"](query).reshape(layer.num_heads, -1)
-    weights = jax.nn.softmax(logits.outputs())
+        points = _on_pixel_centres(points, sizes)
+    weights = jax.nn.softmax(layers["attention_weights"](query).reshape(shape))
     if sow:
         sow(offsets=offsets, weights=weights, points=points)
     return points, weights
@@ -191,7 +186,6 @@ def apply(
 
 
 def _on_pixel_centres(points: jax.Array, sizes: jax.Array) -> jax.Array:
-    sizes = jnp.expand_dims(sizes, range(points.ndim - 2))
     pixels = jnp.clip(jnp.floor(points * sizes + 0.5), 0, sizes - 1)
     return jax.lax.stop_gradient((pixels + 0.5) / sizes)
 

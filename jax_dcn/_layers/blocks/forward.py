@@ -13,7 +13,6 @@ from jax_dcn._checks import arguments as _arguments
 from jax_dcn._layers import common, window
 from jax_dcn._layers.borders import extended
 from jax_dcn._layers.common import Sow
-from jax_dcn._layers.heads import Head
 from jax_dcn._layers.options import AnyBlock, BlockOptions, V3Options, V4Options
 from jax_dcn._layers.sublayers import Layers, Sublayer, Sublayers
 from jax_dcn._ops.conv import deform_aggregate
@@ -74,7 +73,7 @@ def _depthwise(layer: BlockOptions, size: Sequence[int]) -> Sublayer:
 
 def _head(layer: BlockOptions, per_group: int) -> Sublayer:
     arguments = common.sublayer_arguments(layer, kernel_init=jax.nn.initializers.zeros)
-    return Sublayer("head", layer.features, layer.offset_groups * per_group, arguments)
+    return Sublayer("dense", layer.features, layer.offset_groups * per_group, arguments, layer)
 
 
 def _center(layer: BlockOptions) -> tuple[int, ...]:
@@ -104,17 +103,18 @@ def _by_group(layer: BlockOptions, array: jax.Array) -> jax.Array:
     return array.reshape(*array.shape[:-1], groups, array.shape[-1] // groups)
 
 
-def _in_tap_order(layer: BlockOptions, head: Head) -> Head:
-    """Reshapes a predictor's outputs to `(G, P, n)`: n numbers for each of a group's P taps.
+def _in_tap_order(layer: BlockOptions, grouped: jax.Array) -> jax.Array:
+    """Turns `(..., G, P * n)` into `(..., G, P, n)`: n numbers for each of a group's P taps.
 
     The originals list their taps column by column, and the operator takes them row by row. With
     `remove_center` the order is kept, and `_tap_pixels` says where each tap lies.
     """
-    groups, axes = layer.offset_groups, range(-len(layer.kernel_size) - 1, -1)
+    (*leading, width), count = grouped.shape, _tap_count(layer)
     if not layer.remove_center:
-        head = head.reshape(groups, *window.taps(layer)[::-1], -1)
-        head = head.map(lambda leaf: jnp.moveaxis(leaf, axes, axes[::-1]))
-    return head.reshape(groups, _tap_count(layer), -1)
+        axes = range(-len(layer.kernel_size) - 1, -1)
+        columns = grouped.reshape(*leading, *window.taps(layer)[::-1], width // count)
+        grouped = jnp.moveaxis(columns, axes, axes[::-1])
+    return grouped.reshape(*leading, count, width // count)
 
 
 def _tap_pixels(layer: BlockOptions) -> np.ndarray:
@@ -143,30 +143,26 @@ def _operator_window(layer: BlockOptions, own: Window) -> tuple[Window, Any]:
 
 
 def _aggregate(
-    layer: BlockOptions, values: jax.Array, offset_head: Head, weights: jax.Array, sow: Sow
+    layer: BlockOptions, values: jax.Array, predicted: jax.Array, weights: jax.Array, sow: Sow
 ) -> jax.Array:
-    """Sums the weighted samples of `values`.
-
-    The scaling and the stretch by `offset_scale` are folded into the predictor's weights, so
-    that one matrix product gives the offsets that the operator takes.
-    """
+    """Sums the weighted samples of `values`, given each group's offsets in the original's order."""
     own = window.geometry(layer, values.shape[-len(layer.kernel_size) - 1 : -1])
     scale = float(layer.offset_scale)
     applied, padding = _operator_window(layer, own)
-    head = _in_tap_order(layer, offset_head.map(lambda leaf: scale * leaf))
-    head = head.map(lambda leaf: jnp.flip(leaf, -1))
+    offsets = scale * jnp.flip(_in_tap_order(layer, predicted), -1)
+
+    def plus(constant: Any) -> jax.Array:
+        return offsets + jnp.expand_dims(constant.astype(offsets.dtype), range(offsets.ndim - 2))
+
     stretch = (scale - 1) * (_tap_pixels(layer) - _center(layer))
     if sow:
-        moved = head.plus(jnp.asarray(stretch, head.bias.dtype)).outputs()
-        offsets = _on_whole_window(layer, moved, -2)
-        sow(offsets=offsets, weights=_on_whole_window(layer, weights, -1))
+        moved = _on_whole_window(layer, plus(stretch), -2)
+        sow(offsets=moved, weights=_on_whole_window(layer, weights, -1))
     moves = stretch + _tap_pixels(layer) - np.array([*np.ndindex(applied.taps)]) * applied.dilation
     lows = [a[0] - b[0] for a, b in zip(applied.padding, own.padding, strict=True)]
-    dtype = head.bias.dtype
-    head = head.plus(jnp.asarray(moves, dtype) + jnp.asarray([lows], dtype))
     return deform_aggregate(
         values,
-        head.outputs(),
+        plus(jnp.asarray(moves, offsets.dtype) + jnp.asarray([lows], offsets.dtype)),
         weights,
         kernel_size=applied.taps,
         strides=applied.strides,
@@ -188,17 +184,12 @@ def _on_whole_window(layer: BlockOptions, array: jax.Array, axis: int) -> jax.Ar
     return jnp.take(jnp.insert(array, _tap_count(layer) // 2, 0, axis), order, axis)
 
 
-def _per_tap(layer: BlockOptions, head: Head) -> jax.Array:
-    """The outputs of a predictor that has one for each group and tap: `(..., G, P)`."""
-    return _in_tap_order(layer, head).reshape(layer.offset_groups, -1).outputs()
-
-
 def _gated(
     layer: BlockOptions, layers: Layers, source: jax.Array, y: jax.Array, values: jax.Array
 ) -> jax.Array:
     if not layer.center_feature_scale:
         return y
-    gate = jax.nn.sigmoid(layers["center_gate"](common.widened(layer, source)).outputs())[..., None]
+    gate = jax.nn.sigmoid(layers["center_gate"](source))[..., None]
     centers = _at_centers(layer, values)
     sums, centers = (_by_group(layer, a).astype(gate.dtype) for a in (y, centers))
     return ((1 - gate) * sums + gate * centers).reshape(y.shape).astype(y.dtype)
@@ -230,9 +221,11 @@ def _apply_v3(layer: V3Options, layers: Layers, x: jax.Array, sow: Sow) -> jax.A
     values = layers["input_proj"](x)
     # A batch norm's statistics are in float32 whatever the parameters' dtype.
     source = layer.activation(common.in_mixed_precision(layers["dw_norm"], layers["dw_conv"](x)))
-    source = common.widened(layer, _at_centers(layer, source))
-    weights = jax.nn.softmax(_per_tap(layer, layers["mask"](source)))
-    y = _aggregate(layer, values, layers["offset"](source), weights, sow)
+    source = _at_centers(layer, source)
+    offsets, logits = (_by_group(layer, layers[name](source)) for name in ("offset", "mask"))
+    y = _aggregate(
+        layer, values, offsets, jax.nn.softmax(_in_tap_order(layer, logits)[..., 0]), sow
+    )
     return layers["output_proj"](_gated(layer, layers, source, y, values))
 
 
@@ -249,12 +242,8 @@ def _v4_sublayers(layer: V4Options) -> Sublayers:
 def _apply_v4(layer: V4Options, layers: Layers, x: jax.Array, sow: Sow) -> jax.Array:
     values = common.promoted(layer, x) if layer.without_pointwise else layers["value_proj"](x)
     source = x if layer.dw_kernel_size is None else layers["offset_mask_dw"](x)
-    source = common.widened(layer, _at_centers(layer, source))
-    # The offsets and the weights each get their own matrix product. Slicing the output of a
-    # single product would copy it, and pad its gradient.
-    packed = layers["offset_mask"](source).reshape(layer.offset_groups, -1)
-    offset_head = packed.map(lambda leaf: leaf[..., : -_tap_count(layer)])
-    weights = _per_tap(layer, packed.map(lambda leaf: leaf[..., -_tap_count(layer) :]))
-    y = _aggregate(layer, values, offset_head, weights, sow)
+    packed = _by_group(layer, layers["offset_mask"](_at_centers(layer, source)))
+    offsets, weights = jnp.split(packed, [packed.shape[-1] - _tap_count(layer)], -1)
+    y = _aggregate(layer, values, offsets, _in_tap_order(layer, weights)[..., 0], sow)
     y = _gated(layer, layers, y, y, values)
     return y if layer.without_pointwise else layers["output_proj"](y)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -42,8 +43,8 @@ def sublayers(layer: PoolOptions) -> Sublayers:
     hidden = common.sublayer_arguments(layer, dtype=layer.dtype)
     head = common.sublayer_arguments(layer, kernel_init=jax.nn.initializers.zeros)
     first, rank = (bins * layer.features, width, hidden), len(layer.output_size)
-    layers = [first, (width, width, hidden), (width, bins * rank, head)]
-    layers += [first, (width, bins, head)] * bool(layer.modulated)
+    layers: list[Any] = [first, (width, width, hidden), (width, bins * rank, head, layer)]
+    layers += [first, (width, bins, head, layer)] * bool(layer.modulated)
     named = zip(OFFSET_LAYERS + MASK_LAYERS, layers, strict=False)
     return {name: Sublayer("dense", *sizes) for name, sizes in named}
 
@@ -71,8 +72,7 @@ def predict(layer: PoolOptions, layers: Layers, x: ArrayLike, boxes: ArrayLike) 
         values = jax.lax.collapse(pooled, pooled.ndim - rank - 1)
         for name in names[:-1]:
             values = jax.nn.relu(layers[name](values))
-        values = common.in_mixed_precision(layers[names[-1]], common.widened(layer, values))
-        return values.reshape(*pooled.shape[:-1], outputs)
+        return layers[names[-1]](values).reshape(*pooled.shape[:-1], outputs)
 
     offsets = float(layer.offset_scale) * through(OFFSET_LAYERS, rank)
     return offsets, jax.nn.sigmoid(through(MASK_LAYERS, 1)[..., 0]) if layer.modulated else None
