@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_dcn._checks import arguments as _arguments
 from jax_dcn._layers.options import Function, Options
@@ -24,6 +25,7 @@ Prediction = tuple[jax.Array, jax.Array | None]
 Sow = Callable[..., None] | None
 
 _Options = TypeVar("_Options", bound=Options)
+_ARRAYS = (np.ndarray, jax.Array)
 
 
 def require_flax(module: str) -> None:
@@ -109,7 +111,7 @@ def sequences_as_tuples(layer: Options) -> Arguments:
         return tuple(map(as_tuple, value)) if is_sequence(value) else value
 
     def is_sequence(value: Any) -> bool:
-        return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+        return isinstance(value, list | tuple) or (isinstance(value, _ARRAYS) and value.ndim > 0)
 
     values = {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
     return {name: as_tuple(value) for name, value in values.items() if is_sequence(value)}

@@ -1,17 +1,18 @@
 """Describes the Flax layers inside a layer, so that NNX and Linen build the same ones."""
 
+import functools
 import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jax_dcn._layers.common import Arguments, in_mixed_precision, widened
+from jax_dcn._layers.gather import whole_from
 from jax_dcn._layers.options import Function, Options
 
 # The built sublayers, as functions of an array.
-Layers = Mapping[str, Any]
+Layers = Mapping[str, Function]
 
 # The arguments by which a Flax layer can be made to compute something else from its weights.
 HOOKS = (
@@ -55,10 +56,11 @@ Sublayers = dict[str, Sublayer]
 
 def call(name: str, sublayer: Sublayer, built: Function, source: jax.Array) -> jax.Array:
     """Calls the layer that was built from `sublayer`, or whatever a user has put in its place."""
+    source = whole_from(-1, source)
     if sublayer.head_of is None:
         return built(source)
-    outputs = in_mixed_precision(built, widened(sublayer.head_of, source))
-    if outputs.shape != (*source.shape[:-1], sublayer.outputs):
+    outputs = in_mixed_precision(built, source)
+    if sublayer.kind == "dense" and outputs.shape != (*source.shape[:-1], sublayer.outputs):
         raise ValueError(
             f"{name} returned the shape {outputs.shape} for an input of {source.shape}; "
             f"expected {sublayer.outputs} outputs on the last axis."
@@ -66,22 +68,29 @@ def call(name: str, sublayer: Sublayer, built: Function, source: jax.Array) -> j
     return widened(sublayer.head_of, outputs)
 
 
+def for_flax(sublayer: Sublayer, source: jax.Array) -> jax.Array:
+    """The input with which Flax computes a head in float32 or better, and other layers as usual."""
+    return source if sublayer.head_of is None else widened(sublayer.head_of, source)
+
+
 def apply_stack(layers: Iterable[Function], source: jax.Array) -> jax.Array:
-    """Puts a leaky ReLU between `layers`. The last computes in the dtype of `source`, or better."""
+    """Puts a leaky ReLU between `layers`."""
     *hidden, last = layers
-    features = source
     for layer in hidden:
-        features = jax.nn.leaky_relu(layer(features), _STACK_SLOPE)
-    return last(features.astype(jnp.promote_types(features.dtype, source.dtype)))
+        source = jax.nn.leaky_relu(layer(source), _STACK_SLOPE)
+    return last(source)
+
+
+@functools.cache
+def _defaults(flax_class: Any) -> Arguments:
+    parameters = inspect.signature(flax_class.__init__).parameters
+    return {name: parameter.default for name, parameter in parameters.items()}
 
 
 def changed_arguments(
     layer: Any, flax_class: Any, names: Iterable[str], given: Mapping[str, Any] | None = None
 ) -> list[str]:
     """Those of `names` in which `layer` differs from `given`, or else from Flax's default."""
-    parameters = inspect.signature(flax_class.__init__).parameters
-    expected = {name: parameter.default for name, parameter in parameters.items()} | {
-        **(given or {})
-    }
-    found = {name: getattr(layer, name) for name in names if name in parameters}
+    expected = _defaults(flax_class) | dict(given or {})
+    found = {name: getattr(layer, name) for name in names if name in _defaults(flax_class)}
     return [n for n, value in found.items() if hasattr(value, "ndim") or value != expected[n]]

@@ -13,7 +13,7 @@ from jax_dcn._layers.options import AttentionOptions
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
 from jax_dcn._ops.attention import Shapes
 from jax_dcn.linen._layer import from_loaded, make_options_hashable, sower
-from jax_dcn.linen._sublayers import build_all
+from jax_dcn.linen._sublayers import as_functions
 
 
 class DeformAttention(nn.Module, AttentionOptions, kw_only=True):
@@ -65,7 +65,7 @@ class DeformAttention(nn.Module, AttentionOptions, kw_only=True):
             >>> layer.apply(layer.init(jax.random.key(0), *inputs), *inputs).shape
             (5, 4)
         """
-        layers = build_all(forward.sublayers(self))
+        layers = as_functions(self, forward.sublayers(self))
         return forward.apply(self, layers, query, value, shapes, reference, valid, sower(self))
 
     @nn.compact
@@ -95,7 +95,9 @@ class DeformAttention(nn.Module, AttentionOptions, kw_only=True):
             >>> points.shape, weights.shape
             ((5, 2, 3, 2), (5, 2, 3))
         """
-        return forward.predict(self, build_all(forward.sublayers(self)), query, shapes, reference)
+        return forward.predict(
+            self, as_functions(self, forward.sublayers(self)), query, shapes, reference
+        )
 
     @classmethod
     def from_torch(

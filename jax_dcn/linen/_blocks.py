@@ -13,7 +13,7 @@ from jax_dcn._layers.common import Params
 from jax_dcn._layers.options import V3Options, V4Options
 from jax_dcn._layers.state import Checkpoint, Ignore, Loaded, State, Written
 from jax_dcn.linen._layer import as_dtype, from_loaded, make_options_hashable, sower
-from jax_dcn.linen._sublayers import build_all
+from jax_dcn.linen._sublayers import as_functions
 
 
 class _Block(nn.Module, kw_only=True):
@@ -44,7 +44,7 @@ class _Block(nn.Module, kw_only=True):
             >>> block.apply(block.init(jax.random.key(0), x), x).shape
             (1, 5, 4)
         """
-        return forward.apply(self, build_all(forward.sublayers(self)), x, sower(self))
+        return forward.apply(self, as_functions(self, forward.sublayers(self)), x, sower(self))
 
     @classmethod
     def from_torch(

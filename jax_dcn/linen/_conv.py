@@ -19,7 +19,7 @@ from jax_dcn._layers.state import Checkpoint, Ignore, State, Written, expect_par
 from jax_dcn._layers.transposed import forward as transposed
 from jax_dcn._layers.transposed.upgrade import transpose_arguments
 from jax_dcn.linen._layer import from_loaded, make_options_hashable, sower
-from jax_dcn.linen._sublayers import build
+from jax_dcn.linen._sublayers import as_function
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -128,7 +128,7 @@ class DeformConv(nn.Module, ConvOptions, _Positional, kw_only=True):
         x, default = _checked_input(self, x), None
         context = None if context is None else window.feature_map(self, "context", context)
         if self.predictor is None:
-            default = build("predictor", forward.default_predictor(self))
+            default = as_function(self, "predictor", forward.default_predictor(self))
         return forward.predict(self, default, x, context)
 
     @classmethod
@@ -313,7 +313,7 @@ class DeformConvTranspose(nn.Module, TransposeOptions, _Positional, kw_only=True
         """
         x, default = _checked_input(self, x), None
         if self.predictor is None:
-            default = build("predictor", transposed.default_predictor(self))
+            default = as_function(self, "predictor", transposed.default_predictor(self))
         return transposed.predict(self, default, x)
 
     @classmethod

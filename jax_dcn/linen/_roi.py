@@ -13,7 +13,7 @@ from jax_dcn._layers.options import PoolOptions
 from jax_dcn._layers.roi import checkpoint, forward
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
 from jax_dcn.linen._layer import from_loaded, make_options_hashable, sower
-from jax_dcn.linen._sublayers import build_all
+from jax_dcn.linen._sublayers import as_functions
 
 
 class DeformRoIPool(nn.Module, PoolOptions, kw_only=True):
@@ -54,7 +54,9 @@ class DeformRoIPool(nn.Module, PoolOptions, kw_only=True):
             >>> layer.apply(layer.init(jax.random.key(0), *inputs), *inputs).shape
             (1, 2, 2, 3)
         """
-        return forward.apply(self, build_all(forward.sublayers(self)), x, boxes, sower(self))
+        return forward.apply(
+            self, as_functions(self, forward.sublayers(self)), x, boxes, sower(self)
+        )
 
     @nn.compact
     def predict(self, x: ArrayLike, boxes: ArrayLike) -> Prediction:
@@ -78,7 +80,7 @@ class DeformRoIPool(nn.Module, PoolOptions, kw_only=True):
             >>> layer.apply(variables, *inputs, method="predict")[0].shape
             (1, 2, 2, 2)
         """
-        return forward.predict(self, build_all(forward.sublayers(self)), x, boxes)
+        return forward.predict(self, as_functions(self, forward.sublayers(self)), x, boxes)
 
     @classmethod
     def from_torch(

@@ -14,8 +14,9 @@ from jax_dcn._layers.common import Arguments, Prediction
 from jax_dcn._layers.conv import checkpoint, forward
 from jax_dcn._layers.conv.kernel import kernel_shape
 from jax_dcn._layers.conv.upgrade import conv_arguments, upgraded
-from jax_dcn._layers.options import ConvOptions, TransposeOptions
+from jax_dcn._layers.options import ConvOptions, Function, TransposeOptions
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
+from jax_dcn._layers.sublayers import Sublayer
 from jax_dcn._layers.transposed import forward as transposed
 from jax_dcn._layers.transposed.upgrade import transpose_arguments
 from jax_dcn.nnx._layer import (
@@ -26,7 +27,7 @@ from jax_dcn.nnx._layer import (
     plain_params,
     sower,
 )
-from jax_dcn.nnx._sublayers import build
+from jax_dcn.nnx._sublayers import as_function, build
 
 _Metadata = Mapping[str, Any] | None
 
@@ -44,6 +45,10 @@ def _kernel_and_bias(
         return kernel, nnx.data(None)
     values = layer.bias_init(rngs.params(), (layer.out_features,), layer.param_dtype)
     return kernel, nnx.Param(values, **(bias_metadata or {}))
+
+
+def _default(layer: "DeformConv | DeformConvTranspose", sublayer: Sublayer) -> Function | None:
+    return as_function(layer, "predictor", sublayer) if layer._has_default_predictor else None
 
 
 def _from_conv(kind: Any, conv: Any, arguments: Arguments, rngs: nnx.Rngs) -> Any:
@@ -188,8 +193,7 @@ class DeformConv(nnx.Module, ConvOptions):
             context = window.feature_map(self, "context", context, channels)
         elif channels is not None:
             raise ValueError(f"This layer has context_features={channels}: pass layer(x, context).")
-        default = self.predictor if self._has_default_predictor else None
-        return forward.predict(self, default, x, context)
+        return forward.predict(self, _default(self, forward.default_predictor(self)), x, context)
 
     @classmethod
     def from_conv(cls, conv: nnx.Conv, *, rngs: nnx.Rngs, **options: Any) -> Self:
@@ -386,8 +390,7 @@ class DeformConvTranspose(nnx.Module, TransposeOptions):
             (1, 5, 1, 3, 1)
         """
         x = window.feature_map(self, "x", x, self.in_features)
-        default = self.predictor if self._has_default_predictor else None
-        return transposed.predict(self, default, x)
+        return transposed.predict(self, _default(self, transposed.default_predictor(self)), x)
 
     @classmethod
     def from_conv(cls, conv: nnx.ConvTranspose, *, rngs: nnx.Rngs, **options: Any) -> Self:

@@ -6,6 +6,10 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jax_dcn._core.mesh import explicit_mesh
+from jax_dcn._layers import half
+from jax_dcn._layers.gather import whole
+from jax_dcn._layers.options import Function
 from jax_dcn._layers.sublayers import (
     HOOKS,
     Layers,
@@ -14,10 +18,11 @@ from jax_dcn._layers.sublayers import (
     apply_stack,
     call,
     changed_arguments,
+    for_flax,
 )
 
 # Together with `HOOKS`, these arguments decide what a Flax layer computes from its weights.
-_GEOMETRY = ("strides", "padding", "kernel_dilation", "feature_group_count", "epsilon")
+_GEOMETRY = ("strides", "padding", "input_dilation", "kernel_dilation", "feature_group_count")
 
 
 class _Stack(nnx.Module):
@@ -56,11 +61,37 @@ def is_plain(layer: Any, sublayer: Sublayer) -> bool:
         return False
     if make is _Stack:
         return all(is_plain(getattr(layer, name), part) for name, part in arguments.items())
-    return not changed_arguments(layer, make, (*HOOKS, *_GEOMETRY, "use_bias"), arguments)
+    return not changed_arguments(
+        layer, make, (*HOOKS, *_GEOMETRY, "epsilon", "use_bias"), arguments
+    )
+
+
+def as_function(owner: nnx.Module, name: str, sublayer: Sublayer) -> Function:
+    compute = functools.partial(_compute, getattr(owner, name), sublayer)
+    return functools.partial(call, name, sublayer, compute)
 
 
 def as_functions(owner: nnx.Module, sublayers: Sublayers) -> Layers:
-    return {
-        name: functools.partial(call, name, sublayer, getattr(owner, name))
-        for name, sublayer in sublayers.items()
-    }
+    return {name: as_function(owner, name, sublayer) for name, sublayer in sublayers.items()}
+
+
+def _compute(layer: Any, sublayer: Sublayer, source: jax.Array) -> jax.Array:
+    if sublayer.kind == "stack" and type(layer) is _Stack:
+        return apply_stack(as_functions(layer, sublayer.arguments).values(), source)
+    layer = _gathered(layer)
+    has_kernel = sublayer.kind in ("dense", "conv") and is_plain(layer, sublayer)
+    if has_kernel and half.applies(sublayer, layer.dtype, layer.kernel.dtype, source):
+        bias = None if layer.bias is None else layer.bias[...]
+        return half.apply(sublayer, layer, layer.kernel[...], bias, source)
+    return layer(for_flax(sublayer, source))
+
+
+def _gathered(layer: Any) -> Any:
+    """A copy of `layer` with whole weights, which shares the state that a call may update."""
+    if not isinstance(layer, nnx.Module):
+        return layer
+    is_frozen = getattr(layer, "use_running_average", False)
+    graph, weights, *rest = nnx.split(layer, (nnx.Param, is_frozen and nnx.BatchStat), ...)
+    if explicit_mesh(weights) is None:
+        return layer
+    return nnx.merge(graph, jax.tree.map(whole, weights), *rest)

@@ -16,23 +16,17 @@ from jax_dcn import nnx as layers
 from tests import oracle
 from tests.cases import thorough
 from tests.layer_helpers import (
+    OPTIONS,
+    POINTS,
     assert_close,
     built,
+    inputs_of,
     normal,
     one_implementation,  # noqa: F401
     params_of,
+    twins,
 )
 
-POINTS = {"num_heads": 2, "points_per_level": (2,)}
-BLOCK = {"kernel_size": (3,), "offset_groups": 2, "center_feature_scale": True}
-OPTIONS = {
-    "DeformConv": {"kernel_size": (3,)},
-    "DeformConvTranspose": {"kernel_size": (3,), "strides": 2},
-    "DCNv3": BLOCK,
-    "DCNv4": BLOCK | {"dw_kernel_size": (3,)},
-    "DeformAttention": POINTS,
-    "DeformRoIPool": {"output_size": (2, 1), "hidden_features": 3, "modulated": True},
-}
 # The arguments of `from_torch`, of which `to_torch` takes only the style.
 LOADING = {
     "DeformConv": {"style": "dcnv2", "padding": 1},
@@ -52,22 +46,6 @@ PREDICTORS = {
     },
 }
 WIDE = {"param_dtype": jnp.float64}
-
-
-def twins(name, **options):
-    """An NNX layer of 4 channels with random parameters, and the Linen layer like it."""
-    options, sizes = OPTIONS[name] | options, (4, 4) if name.startswith("DeformConv") else (4,)
-    layer = built(lambda rngs: getattr(layers, name)(*sizes, **options, rngs=rngs))
-    return layer, getattr(linen, name)(4, **options)
-
-
-def inputs_of(name, dtype=np.float64):
-    if name == "DeformAttention":
-        query, value = normal(3, 4, dtype=dtype), normal(6, 4, dtype=dtype)
-        return query, value, ((2, 3),), np.full((3, 1, 2), 0.4, dtype)
-    if name == "DeformRoIPool":
-        return normal(4, 5, 4, dtype=dtype), np.array([[0.5, 1, 3, 4.5]], dtype)
-    return (normal(5, 4, dtype=dtype),)
 
 
 def written(name, layer):

@@ -55,9 +55,10 @@ def describe(
     hidden = window.conv_arguments(layer, kernel_size=taps, dtype=layer.dtype)
     widths = (channels, *hidden_features, output_channels(layer))
     stack = {
-        name: Sublayer("conv", widths[n], widths[n + 1], last if name == "head" else hidden)
-        for n, name in enumerate(stack_names(hidden_features))
+        name: Sublayer("conv", widths[n], widths[n + 1], hidden)
+        for n, name in enumerate(stack_names(hidden_features)[:-1])
     }
+    stack["head"] = Sublayer("conv", widths[-2], widths[-1], last, layer)
     return Sublayer("stack", channels, widths[-1], stack) if len(stack) > 1 else stack["head"]
 
 
@@ -73,7 +74,7 @@ def offsets_and_mask(
     `default` is the built default predictor, or None if the layer was given one of its own.
     """
     if default is not None:
-        flat = common.in_mixed_precision(default, common.widened(layer, source))
+        flat = common.in_mixed_precision(default, source)
     else:
         assert layer.predictor is not None
         flat = layer.predictor(source)
