@@ -12,6 +12,7 @@ from jax_dcn._ops.points import sample_points, warp
 from jax_dcn._ops.policies import export_checks, results_saveable
 from jax_dcn._ops.roi import roi_align
 from jax_dcn._ops.splat import splat, splat_points
+from jax_dcn._ops.spline import spline_coefficients
 from jax_dcn._ops.transposed import deform_conv_transpose
 
 __version__ = "0.4.0"
@@ -34,6 +35,7 @@ __all__ = [
     "sampling_positions",
     "splat",
     "splat_points",
+    "spline_coefficients",
     "warp",
 ]
 

@@ -203,6 +203,14 @@ def border_rules(border: Any, rank: int) -> tuple[str, ...]:
     return rules
 
 
+def check_cubic_borders(borders: Collection[str]) -> None:
+    if "open" in borders:
+        raise ValueError(
+            "border='open' gives no gradient from a pixel or more outside the image, where a cubic "
+            "sample still has a value. Use border='zeros', which has the same values."
+        )
+
+
 def check_options(options: Options, rank: int) -> None:
     border_rules(options.border, rank)
     one_of("implementation", options.implementation, CANDIDATES)

@@ -37,7 +37,7 @@ def sample_points(
             numbers. Batch axes of size 1 broadcast.
         interpolation: `"linear"`; `"nearest"`, which rounds half to even and has zero gradients for
             the points; `"cubic"`, Keys' kernel with a = -0.75; or `"bspline"`, for which `x` holds
-            the coefficients of a cubic B-spline.
+            the coefficients of a cubic B-spline, such as those of `spline_coefficients`.
         border: What lies outside the image, as in `deform_conv`.
         fill_value: The pixels outside the image, on axes whose border is zeros. It may be traced.
         implementation: Chooses jnp or the compiled kernels, as in `deform_conv`.
@@ -141,11 +141,8 @@ def checked_field(
 def sampling_spec(grid: Grid, options: Options, interpolation: Any) -> Spec:
     arguments.one_of("interpolation", interpolation, INTERPOLATIONS)
     spec = arguments.make_spec("aggregate", grid, options, interpolation=interpolation)
-    if spec.is_separable and "open" in spec.borders:
-        raise ValueError(
-            "border='open' gives no gradient from a pixel or more outside the image, where a cubic "
-            "sample still has a value. Use border='zeros', which has the same values."
-        )
+    if spec.is_separable:
+        arguments.check_cubic_borders(spec.borders)
     return spec
 
 

@@ -131,14 +131,14 @@ def test_order_3_equals_scipy(mode, shape):
 def test_order_3_far_inside_does_not_depend_on_cval():
     random = np.random.default_rng(1)
     x, at = np.float32(random.normal(size=(60, 60))), np.float32(random.uniform(20, 40, (2, 50)))
-    for cval in (-9999, 1e20, np.nan):
+    for cval in (-9999, 1e20):
         assert_close(map_coordinates(x, at, 3, cval=cval), ndimage.map_coordinates(x, at))
 
 
 def exact_spline(row, positions, mode):
-    """Solves for the coefficients of a long stretch of the extended row."""
+    """Solves for the coefficients of a long stretch of the extended row, or of each column."""
     padding = {"nearest": "edge", "mirror": "reflect", "reflect": "symmetric"}.get(mode, mode)
-    extended = np.pad(row, 60, padding)
+    extended = np.pad(row, [(60, 60), (0, 0)][: row.ndim], padding)
 
     def basis(at):
         d = np.abs(at[..., None] + 60 - np.arange(len(extended)))
@@ -161,3 +161,36 @@ def test_order_3_on_a_few_pixels_equals_an_exact_solve(mode, size):
     if (mode, size) != ("mirror", 1):  # That spline is flat, so its slopes are rounding errors.
         oracle = lambda row, at: exact_spline(row, at[0], mode)  # noqa: E731
         assert_matches_differences(oracle, operands, cotangent, gradients)
+
+
+@pytest.mark.only("ffi")
+@pytest.mark.parametrize(
+    ("mode", "shape"),
+    [
+        ("constant", (1, 3)),
+        thorough("nearest", (2, 1, 3)),
+        thorough("constant", (2, 3, 120)),
+        thorough("nearest", (120, 4)),
+    ],
+    ids=str,
+)
+def test_order_3_around_short_axes_equals_an_exact_solve(mode, shape):
+    """With so few samples, the coefficients beyond the axes' ends are not stored."""
+    random, cval = np.random.default_rng(1), 2.5
+    at = np.stack([random.uniform(-7, size + 6, 80) for size in shape])
+    at[:, 40:] = at[:, 40:] % (np.array(shape)[:, None] + 2) - 1.5
+    operands = [random.normal(size=shape), at]
+
+    def oracle(x, at):
+        found = np.broadcast_to(x - cval, (80, *shape))
+        for line, size in zip(at, shape, strict=True):
+            found = np.einsum("pi,pi...->p...", exact_spline(np.eye(size), line, mode), found)
+        return found + cval
+
+    function = functools.partial(map_coordinates, order=3, mode=mode, cval=cval)
+    result, gradients, cotangent = train(function, operands)
+    assert_close(result, oracle(*operands))
+    assert_matches_differences(oracle, operands, cotangent, gradients)
+    at[-1, :4] = -np.inf, np.inf, 1e30, np.nan
+    limits = oracle(operands[0], np.nan_to_num(at).clip(-40, np.array(shape)[:, None] + 40))
+    assert_close(function(operands[0], at), np.where(np.isnan(at[-1]), np.nan, limits))

@@ -68,10 +68,13 @@ def test_the_other_functions_trace_under_strict_promotion():
             jax_dcn.sampling_positions(x, offsets, **window),
             jax_dcn.offset_summary(x, offsets, **window),
             compat.torchvision_multi_scale_roi_align(maps, [boxes], [(16, 16)], **pooling),
+            jax_dcn.spline_coefficients(x, 2, border=("zeros", "reflect")),
+            compat.spline_filter(labels),
             *(
-                compat.map_coordinates(image, [at[..., 0], labels], order, cval=1)
+                compat.map_coordinates(image, [at[..., 0], labels], order, mode, cval=1)
                 for image in (x[0, ..., 0], labels)
                 for order in (0, 1, 3)
+                for mode in ("constant", "nearest", "wrap", "mirror", "reflect")
             ),
         ]
 

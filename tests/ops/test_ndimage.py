@@ -7,9 +7,17 @@ import pytest
 from jax.scipy import ndimage
 from scipy import ndimage as scipy_ndimage
 
-from jax_dcn import correlate, roi_align, sample_points, splat, splat_points, warp
+from jax_dcn import (
+    correlate,
+    roi_align,
+    sample_points,
+    splat,
+    splat_points,
+    spline_coefficients,
+    warp,
+)
 from jax_dcn.compat import map_coordinates, spline_filter, torch_affine_grid, torch_interpolate
-from tests.cases import assert_close, thorough
+from tests.cases import Warp, assert_close, thorough
 
 IMAGE = np.random.default_rng(0).integers(0, 250, (4, 5))
 AT = [np.arange(-2, 5.5, 0.5)[:, None], np.arange(-1, 6, 0.25)]
@@ -20,6 +28,9 @@ AT = [np.arange(-2, 5.5, 0.5)[:, None], np.arange(-1, 6, 0.25)]
     [
         (IMAGE.astype(np.uint8), AT, 1, "constant", 7),
         (IMAGE + 2**40, AT, 0, "constant", -1),
+        (np.int32(IMAGE + 2**24), list(np.int32(np.indices((6, 6)) - 1)), 1, "constant", 2**24 + 1),
+        thorough(np.int32([2**24 + 1, 0]), [0.0], 1, "constant", 0),
+        thorough(np.float64([0, 1]), [0.1], 1, "constant", 0),
         thorough(IMAGE - 100, AT, 1, "mirror", 0),
         thorough(IMAGE > 120, AT, 0, "constant", True),
         thorough(IMAGE > 120, AT, 1, "nearest", 0),
@@ -50,6 +61,35 @@ def test_coefficients_are_sampled_as_in_scipy(mode):
     options = {"order": 3, "cval": 9, "prefilter": False}
     expected = scipy_ndimage.map_coordinates(x, np.broadcast_arrays(*AT), mode=theirs, **options)
     assert_close(map_coordinates(x, AT, mode=mode, **options), expected)
+
+
+@pytest.mark.parametrize(
+    ("space", "border"),
+    [
+        ((5, 60), "zeros"),
+        ((1, 2, 4), ("reflect", "edge", "wrap")),
+        *(
+            thorough(space, border)
+            for space in ((1, 2, 3), (70, 7))
+            for border in ("zeros", "edge", "reflect", "symmetric", "wrap")
+        ),
+    ],
+    ids=str,
+)
+def test_spline_coefficients_give_back_the_pixels(space, border):
+    """The oracle samples them."""
+    case = Warp(space=space, border=border, interpolation="bspline", channels=3, dtype="float32")
+    x, flow = case.operands().values()
+    options = {} if border == "zeros" else {"border": border}
+    found = spline_coefficients(x, len(space), **options)
+    assert_close(x, case.expected({"x": found, "offsets": flow * 0}, x)["result"])
+
+
+def test_spline_coefficients_keep_a_colour_in_float32():
+    red = jnp.broadcast_to(jnp.array([1, 0, 0], jnp.bfloat16), (4, 5, 3))
+    found = spline_coefficients(red, 2, border="edge")
+    assert found.dtype == np.float32
+    assert_close(found, red)
 
 
 def test_ten_points_of_a_huge_array_of_coefficients_need_nothing_of_its_size():
@@ -120,6 +160,11 @@ MISTAKES = {
     "coordinates are complex": lambda: map_coordinates(IMAGE, [1j, 2], 1),
     "a spline needs at least one pixel": lambda: map_coordinates(ones(0, 3), ones(2, 3), 3),
     "do not end at the array's edge": lambda: spline_filter(IMAGE, mode="nearest"),
+    "pass the mode in which": lambda: map_coordinates(IMAGE, AT, 3, prefilter=False),
+    "cval is nan.*jnp.where": lambda: map_coordinates(ones(20, 20), AT, 3, cval=np.nan),
+    "rank is 4": lambda: spline_coefficients(ones(2, 2, 2, 2, 2), 4),
+    r"x\[..., None\]": lambda: spline_coefficients(ones(4, 5), 2),
+    "Use border='zeros'": lambda: spline_coefficients(ones(4, 5), 1, border="open"),
     "order is 5": lambda: spline_filter(IMAGE, 5),
     r"pass points\[None\]": lambda: sample_points(ones(16, 32, 32, 3), ones(32, 32, 2)),
     "Our name for 'border' is 'edge'": lambda: sampled(border="border"),

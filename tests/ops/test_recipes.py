@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import ndimage
 
 import jax_dcn
 from jax_dcn.compat import torch_affine_grid
-from tests.cases import assert_close
+from tests.cases import assert_close, thorough
 from tests.native import ROOT
 
 RECORDED = np.load(ROOT / "tests/data/vectors/flow.npz")
@@ -43,6 +44,26 @@ def test_the_raft_lookup_equals_torchvision(implementation):
         return jnp.moveaxis(found, -1, 1)
 
     assert_as_recorded("raft", channels_first, "first", "second", "centres")
+
+
+def test_the_raft_lookup_stays_within_float16():
+    maps, centres = np.full((1, 2, 2, 256), 16, np.float16), np.zeros((1, 2, 2, 2), np.float32)
+    lookup = functools.partial(recipe("recipes.md", "raft_lookup"), levels=1, radius=0)
+    assert jax.jit(lookup)(maps, maps, centres).ravel().tolist() == [4096] * 4
+
+
+@pytest.mark.parametrize("scale", [2, thorough(3)])
+def test_dysample_reads_each_group_where_scipy_does(scale):
+    random = np.random.default_rng(0)
+    x, offsets = random.normal(size=(1, 3, 4, 4)), random.normal(size=(1, 3, 4, 2, scale**2, 2))
+    found = jax.jit(recipe("recipes.md", "dysample"), static_argnums=2)(x, offsets, scale)
+    rows, columns = pixels = np.indices((3 * scale, 4 * scale))
+    for channel in range(4):
+        tap = rows % scale * scale + columns % scale
+        moves = offsets[0, rows // scale, columns // scale, channel // 2, tap]
+        at = (pixels + 0.5) / scale - 0.5 + np.moveaxis(moves, -1, 0)
+        expected = ndimage.map_coordinates(x[0, ..., channel], at, order=1, mode="nearest")
+        assert_close(found[0, ..., channel], expected, 1e-6)  # The recipe's grid is in float32.
 
 
 @pytest.mark.parametrize("case", sorted({n.split("/")[0] for n in RECORDED} - {"raft"}))
