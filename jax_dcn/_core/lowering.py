@@ -12,8 +12,8 @@ from jax.interpreters import mlir
 
 from jax_dcn._backends import select
 from jax_dcn._backends.base import Problem
+from jax_dcn._core import parts, shards
 from jax_dcn._core.batch import Batch
-from jax_dcn._core.parts import in_parts
 from jax_dcn._static.budget import Budget
 from jax_dcn._static.term import Term
 
@@ -48,21 +48,60 @@ def _evaluate(
 ) -> list[jax.Array]:
     if 0 in term.batch or any(0 in array.shape for array in (*args, *avals_out)):
         return [jnp.zeros(aval.shape, aval.dtype) for aval in avals_out]
-    outputs = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals_out]
-    return in_parts(functools.partial(_solve, platform, devices), term, args, outputs, devices)
+    found = _on_the_mesh(platform, devices, term, args)
+    return [array.astype(aval.dtype) for array, aval in zip(found, avals_out, strict=True)]
+
+
+def _on_the_mesh(
+    platform: str | None, devices: int, term: Term, arrays: Sequence[jax.Array]
+) -> list[jax.Array]:
+    mesh, operands = shards.mesh_of(arrays, devices), term.unflatten(arrays)[0]
+    if devices == 1:
+        return _solve(platform, devices, mesh, None, term, arrays)
+    division = shards.choose(term, operands, mesh)
+    manual = {*division.dividing, *division.idle}
+    if not manual:
+        return _solve(platform, devices, mesh, None, term, arrays)
+    in_specs = [
+        shards.partition(term, division, role, array.shape)
+        for role, array in zip(term.input_roles, arrays, strict=True)
+    ]
+    out_specs = [
+        shards.partition(term, division, role, output.shape)
+        for role, output in term.output_types(operands).items()
+    ]
+
+    def on_device(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        own, origin = shards.on_one_device(term, division, mesh)
+        left = devices // shards.device_count(mesh, list(manual))
+        found = _solve(platform, left, jax.sharding.get_abstract_mesh(), origin, own, arrays)
+        return [shards.summed(a, division, spec) for a, spec in zip(found, out_specs, strict=True)]
+
+    return jax.shard_map(
+        on_device,
+        mesh=mesh,
+        in_specs=(in_specs,),
+        out_specs=out_specs,
+        axis_names=manual,
+        check_vma=False,
+    )(list(arrays))
 
 
 def _solve(
     platform: str | None,
     devices: int,
+    mesh: Any,
+    origin: jax.Array | None,
     term: Term,
     args: Sequence[jax.Array],
-    avals_out: Sequence[jax.ShapeDtypeStruct],
-    parts: Sequence[int],
 ) -> list[jax.Array]:
+    avals_out = term.output_types(term.unflatten(args)[0]).values()
+    counts = parts.count_parts(term, term.unflatten(args)[0], mesh, devices)
+    if devices > 1 and mesh.auto_axes:
+        args = parts.with_whole_images(term, args, mesh)
+
     def solve(arrays: Sequence[jax.Array], budget: Budget) -> list[jax.Array]:
         operands, *factors = term.unflatten(arrays)
-        origin = operands.pop("origin")[0] if "origin" in operands else None
         cotangents = [factor["result"] for factor in factors if "result" in factor]
         problem = Problem(
             dataclasses.replace(term.spec, budget=budget),
@@ -88,7 +127,5 @@ def _solve(
     ]
     batch = Batch(term.spec, term.batch, term.input_roles, term.output_roles, outputs, solve)
     # The parts on one device run side by side, so they share its budget.
-    found = batch.in_parts(parts, arrays, term.spec.budget.shared_by(math.prod(parts) // devices))
-    return [
-        a.astype(aval.dtype).reshape(aval.shape) for a, aval in zip(found, avals_out, strict=True)
-    ]
+    found = batch.in_parts(counts, arrays, term.spec.budget.shared_by(math.prod(counts) // devices))
+    return [a.reshape(aval.shape) for a, aval in zip(found, avals_out, strict=True)]

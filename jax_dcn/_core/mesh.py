@@ -1,4 +1,4 @@
-"""Keeps sharded axes sharded, on explicit and manual meshes."""
+"""Reads the sharding from the arrays' types on explicit and manual meshes, at trace time."""
 
 import dataclasses
 import functools
@@ -9,8 +9,9 @@ from typing import Any
 import jax
 from jax import lax
 
+from jax_dcn._core.shards import device_count
 from jax_dcn._static.roles import Arrays, offset_groups, position_shape, traits
-from jax_dcn._static.spec import Shards, Spec
+from jax_dcn._static.spec import MeshAxes, Shards, Spec
 
 
 def vary_together(arrays: Arrays) -> Arrays:
@@ -32,11 +33,30 @@ def explicit_mesh(arrays: Any) -> Any:
     return next((m for m in (jax.sharding.get_abstract_mesh(), *meshes) if m.explicit_axes), None)
 
 
+def _partitions(array: jax.Array) -> tuple[Any, ...]:
+    return jax.typeof(array).sharding.spec.partitions
+
+
 def _left_to_compiler(function: Callable[..., jax.Array], mesh: Any, *result: Any) -> Any:
     sharding = jax.NamedSharding(mesh, jax.P(*result))
     automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
-    # Residuals must not leave `shard_map` with the inner mesh's types.
-    return jax.checkpoint(automatic, prevent_cse=False) if mesh.manual_axes else automatic
+    if mesh.manual_axes:  # Residuals must not leave `shard_map` with the inner mesh's types.
+        automatic = jax.checkpoint(automatic, prevent_cse=False)
+    return lambda *arrays: automatic(*jax.tree.map(functools.partial(_plain, mesh), arrays))
+
+
+def _plain(mesh: Any, array: Any) -> Any:
+    """The array, with a type for which `auto_axes` gives a right gradient."""
+    if not isinstance(array, jax.core.Tracer):
+        return array
+    if jax.typeof(array).sharding.spec.reduced:
+        # `auto_axes` would label the whole gradient as each device's share of it.
+        return jax.reshard(array, jax.NamedSharding(mesh, jax.P(*_partitions(array))))
+    if not any(_partitions(array)):
+        # An array that was made before `set_mesh` has no mesh, so `vmap` could not shard its
+        # gradient. The result of any operation has one.
+        return lax.squeeze(lax.expand_dims(array, [0]), [0])
+    return array
 
 
 def on_any_mesh(function: Callable[..., jax.Array], batch_rank: int) -> Callable[..., jax.Array]:
@@ -45,7 +65,7 @@ def on_any_mesh(function: Callable[..., jax.Array], batch_rank: int) -> Callable
     def wrapped(*arrays: Any) -> jax.Array:
         if (mesh := explicit_mesh(arrays)) is None:
             return function(*arrays)
-        batch = jax.typeof(jax.tree.leaves(arrays)[0]).sharding.spec[:batch_rank]
+        batch = _partitions(jax.tree.leaves(arrays)[0])[:batch_rank]
         return _left_to_compiler(function, mesh, *batch)(*arrays)
 
     return wrapped
@@ -64,34 +84,33 @@ def sharded_like_operands(
         return evaluate(spec, batch_rank, arrays, *others)
     used: set[str] = set()
 
-    def claim(size: Any, *candidates: tuple[jax.Array, int]) -> tuple[Any, int]:
-        """The first sharding of these axes that divides `size`, and its number of shards."""
+    def claim(size: Any, *candidates: tuple[jax.Array, int]) -> MeshAxes:
+        """The first sharding of these axes that divides `size`, over mesh axes not yet used."""
         for array, axis in candidates:
-            entry = jax.typeof(array).sharding.spec[axis]
-            names = jax.tree.leaves(entry)
-            count = math.prod(mesh.shape[name] for name in names)
-            if names and used.isdisjoint(names) and size % count == 0:
+            names = tuple(jax.tree.leaves(_partitions(array)[axis]))
+            if names and used.isdisjoint(names) and size % device_count(mesh, names) == 0:
                 used.update(names)
-                return entry, count
-        return None, 1
+                return names
+        return ()
 
     batched = [array for role, array in arrays.items() if role != "kernel"]
     fields = [array for role, array in arrays.items() if traits(role).per == "position"]
-    batch = [claim(0, *((array, axis) for array in batched))[0] for axis in range(batch_rank)]
+    batch = tuple(claim(0, *((array, axis) for array in batched)) for axis in range(batch_rank))
     sizes = dict(enumerate(position_shape(arrays)[batch_rank:], batch_rank))
     positions = {axis: claim(n, *((f, axis) for f in fields)) for axis, n in sizes.items()}
-    last, channel_shards = (None, 1) if "result" in arrays else claim(*_channel_axes(spec, arrays))
+    channels = () if "result" in arrays else claim(*_channel_axes(spec, arrays))
     result = batch
     if "x" in arrays:
         # An x that is sharded in space must be gathered, and its devices then share the positions.
         for axis in sizes:
-            if positions[axis][0] is None and axis < arrays["x"].ndim - 1:
+            if not positions[axis] and axis < arrays["x"].ndim - 1:
                 positions[axis] = claim(sizes[axis], (arrays["x"], axis))
-        taps = [None] * (spec.grid.rank if spec.operator == "pool" else spec.has_taps)
-        result = [*batch, *(entry for entry, _ in positions.values()), *taps, last]
-    shards = Shards(tuple(count for _, count in positions.values()), channel_shards)
+        taps = [()] * (spec.grid.rank if spec.operator == "pool" else spec.has_taps)
+        result = (*batch, *positions.values(), *taps, channels)
+    idle = tuple(name for name in mesh.explicit_axes if name not in used)
+    shards = Shards(batch, tuple(positions.values()), channels, idle)
     function = functools.partial(evaluate, dataclasses.replace(spec, shards=shards), batch_rank)
-    return _left_to_compiler(function, mesh, *result)(arrays, *others)
+    return _left_to_compiler(function, mesh, *(axes or None for axes in result))(arrays, *others)
 
 
 def _channel_axes(spec: Spec, arrays: Arrays) -> list[Any]:

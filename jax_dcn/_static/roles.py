@@ -36,8 +36,6 @@ ROLES = {
     "boxes": Role("position", 1, moves_samples=True),
     # (*positions, 2): the int32 image and map that a box reads. Without them it reads the first.
     "sources": Role("position", 1),
-    # (1, D): the int32 pixels by which all taps move, in a part of the output's rows.
-    "origin": Role("call", 1),
     # (*positions, C or F), with an axis of taps before the last if `Spec.has_taps`.
     "result": Role("position", 1, -1, is_linear=True),
 }

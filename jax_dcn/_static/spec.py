@@ -26,11 +26,20 @@ INTERPOLATIONS = {"linear": 2, "nearest": 1, "cubic": 4, "bspline": 4}
 KEYS_A = -0.75
 
 
-class Shards(NamedTuple):
-    """Among how many devices an explicit mesh divides each axis of positions, and the channels."""
+MeshAxes = tuple[str, ...]
 
-    positions: tuple[int, ...]
-    channels: int
+
+class Shards(NamedTuple):
+    """The mesh axes that divide each batch axis, each axis of positions, and the channels."""
+
+    batch: tuple[MeshAxes, ...]
+    positions: tuple[MeshAxes, ...]
+    channels: MeshAxes = ()
+    idle: MeshAxes = ()  # Along these, all devices do the same work.
+
+    @property
+    def dividing(self) -> MeshAxes:
+        return sum((*self.batch, *self.positions), self.channels)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,6 +22,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import jax
+
 from jax_dcn._static.roles import position_shape
 from jax_dcn._static.spec import Spec
 
@@ -56,6 +58,16 @@ class Term:
         is_backward = self.output_roles != ["result"]
         directions = len(self.inputs) - 1 - is_backward
         return ("backward" if is_backward else "forward") + "_jvp" * directions
+
+    def output_types(self, operands: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+        """A gradient is like its operand, and the result has the dtype of x."""
+        rank, x = len(self.batch), operands["x"]
+        tails = {role: array.shape[rank:] for role, array in operands.items()}
+        tails["result"] = (*position_shape(operands)[rank:], *self.spec.result_tail(operands))
+        return {
+            role: jax.ShapeDtypeStruct((*batch, *tails[role]), operands.get(role, x).dtype)
+            for role, batch in self.outputs
+        }
 
     def example_sizes(self, operands: Mapping[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The sizes of the axes that count one example's images, and its positions or bins."""

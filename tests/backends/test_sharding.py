@@ -28,6 +28,7 @@ pytestmark = [
     pytest.mark.skipif("jax.device_count() != 4", reason="needs four devices"),
 ]
 
+MOVES = "all-gather|all-to-all|collective-permute"
 CASE = Case(batch=8, space=(4, 4), taps=(3, 3), bias=True)
 TILED = CASE.but(workspace_bytes=3000)
 
@@ -47,8 +48,7 @@ def place(mesh, operands, cotangent, batch=("data",)):
 
 def run_without_gathering(function, *arguments):
     program = jax.jit(function).lower(*arguments).compile()
-    moves = re.findall(r"all-gather|all-to-all|collective-permute", program.as_text())
-    assert not moves
+    assert not re.findall(MOVES, program.as_text())
     return program(*arguments)
 
 
@@ -210,6 +210,110 @@ def test_per_example_gradients_of_a_sharded_batch(kind):
         found = run_without_gathering(mapped, *place(mesh, operands, cotangent))
     found = {name: np.asarray(a).sum(0) if name in SHARED else a for name, a in found.items()}
     assert_trees_close(found, TILED.expected(operands, cotangent))
+
+
+@pytest.mark.only("ffi")
+@pytest.mark.parametrize("outermost", [jax.jit, lambda function: function], ids=["jit", "eager"])
+def test_per_example_gradients_of_a_kernel_that_was_made_before_the_mesh(outermost):
+    operands, cotangent = CASE.operands(), CASE.cotangent()
+    shared = {name: jax.numpy.asarray(operands[name]) for name in SHARED}
+    gradients = jax.grad(lambda shared, own, cotangent: inner(CASE.apply(shared | own), cotangent))
+    with jax.set_mesh(mesh_of((4,), AxisType.Explicit)):
+        own = {name: array for name, array in operands.items() if name not in SHARED}
+        placed = jax.device_put((own, cotangent), P("data"))
+        found = outermost(jax.vmap(gradients, (None, 0, 0)))(shared, *placed)
+    expected = CASE.expected(operands, cotangent)
+    for name in SHARED:
+        assert found[name].sharding.spec[0] == "data"
+        assert_trees_close(np.asarray(found[name]).sum(0), expected[name])
+
+
+@pytest.mark.only("ffi")
+def test_an_eager_vmap_around_auto_axes():
+    case = Warp(batch=4)
+    with jax.set_mesh(mesh_of((4,), AxisType.Explicit)):
+        function = jax.sharding.auto_axes(case.apply, out_sharding=P())
+        found = jax.vmap(function)(jax.device_put(case.operands(), P("data")))
+    assert_trees_close(found, case.expected(case.operands(), case.cotangent())["result"])
+
+
+@pytest.mark.only("ffi")
+@pytest.mark.parametrize("manual", [False, True], ids=["explicit", "manual"])
+@pytest.mark.parametrize(("row", "reduced"), [("conv", SHARED), ("points", ("x",))], ids=str)
+def test_a_reduced_operand_gets_an_unreduced_gradient(row, reduced, manual):
+    case = ROWS[row].but(batch=4 if row == "conv" else 1)
+    operands, cotangent = case.operands(), case.cotangent()
+    divided = P("data") if row == "conv" else P(None, *[None] * first_long_axis(case), "data")
+    layout = {name: P(reduced={"data"}) if name in reduced else divided for name in operands}
+    with jax.set_mesh(mesh_of((4,), AxisType.Explicit)):
+        function = jax.shard_map(case.function(), out_specs=divided) if manual else case.function()
+        gradients = jax.jit(jax.grad(lambda some, cotangent: inner(function(some), cotangent)))
+        found = gradients(*jax.device_put((operands, cotangent), (layout, divided)))
+        assert all(found[name].sharding.spec.unreduced == {"data"} for name in reduced)
+        found = jax.reshard(found, P())
+    expected = case.expected(operands, cotangent)
+    assert_trees_close(found, {name: expected[name] for name in operands})
+
+
+@pytest.mark.only("ffi")
+@pytest.mark.parametrize("axis", ["data", "model"])
+def test_a_batch_that_fills_one_automatic_axis_of_two_copies_no_image(axis):
+    case, mesh = Points(batch=2, space=(64, 64), queries=4096, channels=16), mesh_of((2, 2))
+    check_sharded(case, mesh, lambda name, array: [axis])
+    placed, _ = place(mesh, case.operands(), case.cotangent(), (axis,))
+    program = jax.jit(case.function()).lower(placed).compile()
+    assert program.memory_analysis().temp_size_in_bytes < placed["x"][0].nbytes
+
+
+@pytest.mark.only("ffi")
+def test_sharded_points_of_a_batch_that_an_automatic_mesh_divides_are_not_gathered():
+    case, mesh = ROWS["points"].but(batch=4), mesh_of((4,))
+    operands, cotangent = case.operands(), case.cotangent()
+    layout = by_position(case, first_long_axis(case), "data")
+    with jax.set_mesh(mesh):
+        placed = {n: jax.device_put(a, P(*layout(n, a))) for n, a in operands.items()}
+        program = case.trainer().lower(placed, cotangent).compile()
+        assert_trees_close(program(placed, cotangent), case.expected(operands, cotangent))
+    assert "all-gather" not in program.as_text()
+
+
+@pytest.mark.only("ffi")
+@pytest.mark.parametrize("batch", [1, 8])
+def test_shardings_that_only_jit_is_given(batch):
+    case, mesh = ROWS["conv"].but(batch=batch), mesh_of((4,))
+    layout = by_batch if batch > 1 else by_position(case, 0, "data")
+    operands, cotangent = case.operands(), case.cotangent()
+    arrays = operands | {"result": cotangent}
+    shardings = {n: NamedSharding(mesh, P(*layout(n, a))) for n, a in arrays.items()}
+    inputs = {name: shardings[name] for name in operands}, shardings["result"]
+    function = jax.jit(case.trainer(), in_shardings=inputs, out_shardings=shardings)
+    program = function.lower(operands, cotangent).compile()
+    assert not re.findall(MOVES, program.as_text())
+    assert_trees_close(function(operands, cotangent), case.expected(operands, cotangent))
+
+
+@pytest.mark.only("ffi")
+@pytest.mark.parametrize("outer", ["shard_map", "vmap", "automatic"])
+def test_rows_sharded_over_an_explicit_axis_beside_another_kind(outer):
+    case = ROWS["conv"].but(batch=2)
+    operands, cotangent = case.operands(), case.cotangent()
+    axes = {name: None if name in SHARED else 0 for name in operands}
+    kinds = AxisType.Auto if outer == "automatic" else AxisType.Explicit, AxisType.Explicit
+    layout = by_position(case, 0, "model", "data")
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), kinds)):
+        function = {
+            "shard_map": in_shard_map(case.function(), specs(operands)),
+            "vmap": jax.vmap(case.function(), (axes,)),
+            "automatic": case.function(),
+        }[outer]
+        gradients = jax.grad(lambda some: inner(function(some), cotangent))
+        placed = {n: jax.device_put(a, P(*layout(n, a))) for n, a in operands.items()}
+        if outer == "shard_map":  # JAX itself gathers the axes that a `shard_map` does not name.
+            found = jax.jit(gradients)(placed)
+        else:
+            found = run_without_gathering(gradients, placed)
+    expected = case.expected(operands, cotangent)
+    assert_trees_close(found, {name: expected[name] for name in operands})
 
 
 def test_a_sharded_second_batch_axis():

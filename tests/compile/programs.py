@@ -196,6 +196,14 @@ OPERATORS = {
     "roi_align_adaptive": regions(None),
 }
 
+# Training steps that take several tiles, one tile, and a single call.
+_LARGE_BATCH = dataclasses.replace(C3, batch=16)
+DATA_PARALLEL = {
+    "tiles": conv(_LARGE_BATCH),
+    "small_tiles": conv(_LARGE_BATCH, workspace_bytes=16 << 20),
+    **{name: OPERATORS[name] for name in (C4.name, "attention_encoder", "roi_align")},
+}
+
 _ROWS = dict.fromkeys(("offsets", "mask", "points", "weights", "flow", "boxes", "result"), 1)
 _HEADS = dict.fromkeys(("value", "points", "weights", "result"), 2)
 _GROUPS = dict.fromkeys(("x", "offsets", "mask", "result"), 3)

@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 import pytest
 from jax.experimental import topologies
+from jax.sharding import AxisType
 
 from tests.compile import hlo, programs
 
@@ -117,6 +118,17 @@ def test_operator(name, mode, mesh):
     if held > allowed:
         faults["temporaries"] = f"{held / MIB:.1f} MiB, of {allowed / MIB:.1f} allowed"
     assert_none(faults)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
+@pytest.mark.parametrize("name", programs.DATA_PARALLEL)
+def test_each_of_four_cards_holds_what_it_would_alone(name, kind):
+    def temporaries(count):
+        mesh = jax.sharding.Mesh(h100s(count).devices, "batch", (kind,))
+        compiled = programs.DATA_PARALLEL[name].lower("training", mesh).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporaries(4) <= 1.1 * temporaries(1)
 
 
 @pytest.mark.parametrize("name", programs.SHARDED)
