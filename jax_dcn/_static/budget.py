@@ -44,10 +44,6 @@ class Budget:
         """The share for the partial sums that XLA holds when it splits a product's sum on a GPU."""
         return Budget(min(self.bytes // 4, 8 << 20))
 
-    def for_gradient_copy(self, size: int) -> "Budget":
-        """The share for XLA's copy of the x gradient, in a program for several devices."""
-        return Budget(min(self.bytes // 2, size))
-
     def for_tpu_table(self) -> "Budget":
         """The share for the TPU's packed copy of x, beyond what the operands' sizes allow it."""
         return Budget(self.bytes // 2)

@@ -13,7 +13,6 @@ from jax_dcn._backends import tiled
 from jax_dcn._backends.base import Problem
 from jax_dcn._backends.kernels.base import Compiled
 from jax_dcn._backends.kernels.custom_call import Buffer, custom_call, grid_attributes
-from jax_dcn._backends.slabs import in_slabs
 from jax_dcn._backends.tiled import Sampler, Tile
 from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import MAX_INDEX, ceil_div, is_static, wide_dtype
@@ -30,8 +29,6 @@ class CudaSampler(Sampler):
         super().__init__(problem)
         self.column_dtype = self.x.dtype
         self.sorts = self.spec.reproducible and "x" in problem.wanted
-        # XLA's partitioner forgets which operands a call overwrites, so they are then copied.
-        self.copies_x_gradient = problem.is_partitioned and "x" in problem.wanted
 
     def _row_bytes(self) -> tuple[int, int]:
         """Bytes for each output position: the tile's own buffers, and the slices that are copied
@@ -41,6 +38,7 @@ class CudaSampler(Sampler):
         fields += [direction["offsets"] for direction in self.problem.directions]
         held, sliced = 0, 2 * math.prod(self.problem.result_shape[1:]) * self.x.dtype.itemsize
         if "kernel" in operands and not self.is_summed:
+            # XLA's partitioner forgets which operands a call overwrites, so they are then copied.
             copies = 2 if self.problem.is_partitioned and self.is_backward else 1
             held += copies * entries * self.column_dtype.itemsize
         if self.sorts:
@@ -54,16 +52,6 @@ class CudaSampler(Sampler):
                 held += count * wide_dtype(field.dtype).itemsize
         return held, sliced
 
-    def copied_images(self) -> int:
-        """The images whose x gradient each tile copies: all, or one if they are taken in slabs."""
-        images, pixels, channels = self.x.shape
-        if not is_static(images):
-            return 1
-        # A slab has its own copies of an image's other arrays, which may be far larger.
-        slices = self._row_bytes()[1] * self.problem.image_positions
-        others = (images - 1) * pixels * channels * self.wide.itemsize
-        return images if slices > max(others, self.spec.budget.bytes) else 1
-
     def tile_size(self) -> int:
         (held, sliced), most = self._row_bytes(), MAX_INDEX // (self.taps * self.groups)
         if not held:
@@ -71,9 +59,6 @@ class CudaSampler(Sampler):
         room = self.spec.budget
         if self.multiplies:
             room = room.after(room.for_split_sums().bytes + room.bytes // _ROWS_TO_A_STEP)
-        if self.copies_x_gradient:
-            copied = self.copied_images() * self.x.shape[1] * self.channels
-            room = room.after(room.for_gradient_copy(copied * self.wide.itemsize).bytes)
         return min(most, room.count(held + sliced))
 
     def column_rows(self, size: int) -> int:
@@ -154,12 +139,4 @@ class CudaKernels(Compiled):
         return is_static(problem.image_positions) and super().takes(problem)
 
     def run_pass(self, problem: Problem) -> Arrays:
-        def run(problem: Problem) -> Arrays:
-            return tiled.run_pass(CudaSampler(problem))
-
-        sampler = CudaSampler(problem)
-        if sampler.copies_x_gradient and is_static(count := sampler.x.shape[0]):
-            images = max(1, sampler.tile_size() // problem.image_positions)
-            if max(images, sampler.copied_images()) < count:
-                return in_slabs(problem, images, run, sampler.new_rows)
-        return run(problem)
+        return tiled.run_pass(CudaSampler(problem))
