@@ -174,6 +174,15 @@ def test_example(name, mesh):
     assert len(kernel_calls(instructions)["backward"]) >= layers
 
 
+def test_a_training_step_is_one_command_buffer(tmp_path):
+    lowered = programs.OPERATORS[programs.C4.name].lower("training", h100s(1))
+    lowered.compile(compiler_options={"xla_dump_to": str(tmp_path)})
+    (dump,) = tmp_path.glob("*.thunk_sequence_after_thunk_passes.txt")
+    # The launches in a command buffer are indented.
+    assert re.findall(r"(?m)^\d+: (\w+)", dump.read_text()) == ["kCommandBuffer"]
+    assert "kCustomCall" in dump.read_text()
+
+
 def test_the_faults_are_seen_where_they_are_planted():
     def wasteful(x, rows):
         zeros = jax.lax.optimization_barrier(jax.numpy.zeros((3, 1 << 16), x.dtype))
