@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from jax_dcn._static.roles import Arrays, position_shape
-from jax_dcn._static.sizes import is_static
 from jax_dcn._static.spec import Spec
 
 
@@ -28,7 +27,8 @@ class Problem:
     cotangent: jax.Array | None
     # `("result",)` or, with a cotangent, some of the operands.
     wanted: tuple[str, ...]
-    origin: jax.Array | None = None  # `(D,)`: the pixels by which all taps are moved.
+    # `(D,)`: the pixels by which all taps move, on a device that has only some rows of the output.
+    origin: jax.Array | None = None
     # Whether the compiler may still shard it over several devices.
     is_partitioned: bool = False
 
@@ -47,10 +47,7 @@ class Problem:
 
     @property
     def is_sparse(self) -> bool:
-        """Whether there are fewer samples than pixels, so that a copy of x would not pay."""
-        images, pixels, _ = self.operands["x"].shape
-        samples = self.positions * self.spec.position_samples
-        return is_static(samples, images, pixels) and samples < images * pixels
+        return self.spec.is_sparse(self.positions, self.operands["x"])
 
     @property
     def must_not_copy_x(self) -> bool:

@@ -1,4 +1,4 @@
-"""A loop over consecutive ranges of a count, which may be symbolic."""
+"""Loops over consecutive ranges of a count, which may be symbolic."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import ceil_div, is_static
 
 Carry = TypeVar("Carry")
@@ -43,6 +44,35 @@ def loop_over_ranges(
     # The odd range goes first: XLA's CPU compiler may copy a result that it updates after a loop.
     start, carry = after(rest, at(0, rest, carry))
     return loop(steps, jax.core.min_dim(limit, count), carry, start)
+
+
+def loop_over_examples(
+    solve: Callable[[Callable[[str, jax.Array], jax.Array], int], Arrays],
+    totals: Arrays,
+    rows: Callable[[str, jax.Array], Any],
+    count: Any,
+    limit: int,
+    axis: int = 0,
+) -> Arrays:
+    """Calls `solve(cut, size)` for at most `limit` examples at a time, and collects its outputs.
+
+    `cut(role, array)` takes those examples from an array. `rows(role, array)` says how many entries
+    of `axis` one example has, or is None for an input that all share and an output that sums all.
+    """
+
+    def step(start: jax.Array, size: int, totals: Arrays) -> Arrays:
+        def cut(role: str, array: jax.Array) -> jax.Array:
+            each = rows(role, array)
+            return array if each is None else get_range(array, start * each, size * each, axis)
+
+        def collected(role: str, part: jax.Array) -> jax.Array:
+            if (each := rows(role, totals[role])) is None:
+                return totals[role] + part.astype(totals[role].dtype)
+            return put_range(totals[role], start * each, part, axis)
+
+        return {role: collected(role, part) for role, part in solve(cut, size).items()}
+
+    return loop_over_ranges(step, totals, count, limit)
 
 
 def _even_size(count: int, limit: int) -> int:

@@ -8,230 +8,148 @@ be copied, so its examples are taken a *chunk* at a time, to keep those copies w
 Narrow images that share all else are instead merged into the channels, and so located only once.
 """
 
-import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_dcn._backends.ranges import get_range, loop_over_ranges, put_range
+from jax_dcn._backends.base import Problem
 from jax_dcn._static.budget import Budget
-from jax_dcn._static.roles import kind, offset_groups, position_shape, traits
-from jax_dcn._static.sizes import is_static, wide_dtype
-from jax_dcn._static.spec import Spec
+from jax_dcn._static.roles import Arrays, kind, offset_groups, traits
+from jax_dcn._static.sizes import is_static, wide_dtype, with_size
+from jax_dcn._static.term import Term
 
-Shape = tuple[int, ...]
 # From this many channels in a group, locating a sample costs less than rearranging its channels.
 _WIDE_GROUP = 8
 
 
-def _with(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+def _inputs_and_outputs(term: Term, arrays: Sequence[jax.Array]) -> list[tuple[str, Any]]:
+    return [*zip(term.input_roles, arrays, strict=True), *term.output_types(arrays).items()]
 
 
-def _summed(array: jax.Array, axis: int) -> jax.Array:
-    return array.sum(axis, wide_dtype(array.dtype), keepdims=True)
+def suits_channels(term: Term, arrays: Sequence[jax.Array], axis: int) -> bool:
+    operands, every = term.operands(arrays), _inputs_and_outputs(term, arrays)
+    return (
+        "kernel" not in operands
+        and is_static(*term.batch, *(array.size for array in arrays))
+        and all((a.shape[axis] != 1) == (kind(role) in ("x", "result")) for role, a in every)
+        and operands["x"].shape[-1] < _WIDE_GROUP * offset_groups(operands)
+        and not term.is_sparse(arrays)  # Rearranging copies x.
+    )
 
 
-@dataclasses.dataclass(frozen=True)
-class Batch:
-    """The batch axes of one call, and the function that solves it once they are merged.
+def into_channels(term: Term, arrays: Sequence[jax.Array], axis: int) -> list[jax.Array]:
+    """Puts the examples on `axis` side by side within each offset group."""
+    groups = offset_groups(term.operands(arrays))
+    return [a if a.shape[axis] == 1 else _swapped(a, axis, groups, 1) for a in arrays]
 
-    Each array starts with the axes of `sizes`, where a size of 1 means that the examples share it.
-    Its next axis counts pixels, positions or taps. Outputs may come back in a wider dtype.
-    """
 
-    spec: Spec
-    sizes: Shape
-    input_roles: Sequence[str]
-    output_roles: Sequence[str]
-    outputs: Sequence[jax.ShapeDtypeStruct]
-    solve: Callable[[Sequence[jax.Array], Budget], list[jax.Array]]
+def out_of_channels(term: Term, arrays: Sequence[jax.Array], found: Arrays, axis: int) -> Arrays:
+    groups = offset_groups(term.operands(arrays))
+    return {
+        role: found[role] if sizes[axis] == 1 else _swapped(found[role], axis, groups, sizes[axis])
+        for role, sizes in term.outputs
+    }
 
-    def in_parts(
-        self, parts: Sequence[int], arrays: Sequence[jax.Array], budget: Budget
-    ) -> list[jax.Array]:
-        def from_axis(axis: int, batch: Batch, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-            if axis == len(parts):
-                return batch._run(arrays, budget)
-            return batch._mapped(axis, parts[axis], functools.partial(from_axis, axis + 1), arrays)
 
-        return from_axis(0, self, arrays)
+def _swapped(array: jax.Array, axis: int, groups: int, examples: int) -> jax.Array:
+    """Exchanges a batch axis with the `examples` that lie side by side in each group."""
+    by_example = array.reshape(*array.shape[:-1], groups, examples, -1)
+    return jax.lax.collapse(jnp.swapaxes(by_example, axis, -2), array.ndim - 1)
 
-    def _resized(self, axis: int, size: int, also: frozenset[str] = frozenset()) -> "Batch":
-        """This batch with `size` examples on `axis`.
 
-        An output that is summed over the axis keeps its size of 1, unless its role is in `also`.
-        """
-        outputs = [
-            jax.ShapeDtypeStruct(_with(output.shape, axis, size), output.dtype)
-            if output.shape[axis] != 1 or role in also
-            else output
-            for role, output in zip(self.output_roles, self.outputs, strict=True)
-        ]
-        return dataclasses.replace(self, sizes=_with(self.sizes, axis, size), outputs=outputs)
+def separate_roles(term: Term, arrays: Sequence[jax.Array], axis: int) -> set[str]:
+    """The roles in which each example needs its own arrays. None, if `axis` merges as it is."""
+    every = _inputs_and_outputs(term, arrays)
+    varying = {"position", *(traits(role).per for role, a in every if a.shape[axis] != 1)}
+    if "call" in varying:
+        return {role for role, _ in every}
+    roles = {role for role, _ in every if traits(role).per in varying}
+    return roles if any(a.shape[axis] == 1 for role, a in every if role in roles) else set()
 
-    def _mapped(
-        self,
-        axis: int,
-        parts: int,
-        run: Callable[["Batch", Sequence[jax.Array]], list[jax.Array]],
-        arrays: Sequence[jax.Array],
-    ) -> list[jax.Array]:
-        """Maps `run` over equal parts of `axis`."""
-        if parts == 1:
-            return run(self, arrays)
-        size = self.sizes[axis] // parts
-        axes = [None if array.shape[axis] == 1 else axis for array in arrays]
-        split = [
-            a if at is None else a.reshape(*a.shape[:axis], parts, size, *a.shape[axis + 1 :])
-            for a, at in zip(arrays, axes, strict=True)
-        ]
-        part = functools.partial(run, self._resized(axis, size))
-        found = jax.vmap(part, (axes,), axis, axis_size=parts)(split)
-        return [
-            (_summed(array, axis) if output.shape[axis] == 1 else array).reshape(output.shape)
-            for array, output in zip(found, self.outputs, strict=True)
-        ]
 
-    def _by_role(self, arrays: Sequence[Any]) -> list[tuple[str, Any]]:
-        roles = (*self.input_roles, *self.output_roles)
-        return list(zip(roles, (*arrays, *self.outputs), strict=True))
+def plan_chunks(
+    term: Term, arrays: Sequence[jax.Array], axis: int, roles: set[str]
+) -> tuple[int | None, Budget]:
+    """The most examples in a chunk, or None for all, and the budget of the next stage."""
+    count, budget, copies = term.batch[axis], term.spec.budget, term.spec.budget.for_chunks()
+    separate = [array for role, array in _inputs_and_outputs(term, arrays) if role in roles]
 
-    def _spread_roles(self, arrays: Sequence[Any], axis: int) -> frozenset[str]:
-        """The roles of which each example on `axis` needs its own arrays."""
-        varying = {traits(r).per for r, array in self._by_role(arrays) if array.shape[axis] != 1}
-        if "call" in varying:
-            varying.add("image")
-        roles = (*self.input_roles, *self.output_roles)
-        return frozenset(role for role in roles if traits(role).per in {"position", *varying})
-
-    def _run(self, arrays: Sequence[jax.Array], budget: Budget) -> list[jax.Array]:
-        for axis, size in enumerate(self.sizes):
-            if size != 1 and self._suits_channels(arrays, axis):
-                return self._as_channels(axis, arrays, budget)
-            roles = self._spread_roles(arrays, axis)
-            sizes = [array.shape[axis] for role, array in self._by_role(arrays) if role in roles]
-            if size != 1 and ("kernel" in roles or 1 in sizes):
-                return self._in_chunks(axis, roles, arrays, budget)
-        return self._solved(arrays, budget)
-
-    def _suits_channels(self, arrays: Sequence[jax.Array], axis: int) -> bool:
-        named = dict(reversed(self._by_role(arrays)))
-        if "kernel" in named or not is_static(*self.sizes, *(a.size for a in named.values())):
-            return False
-        only_channels_vary = all(
-            (array.shape[axis] != 1) == (kind(role) in ("x", "result"))
-            for role, array in self._by_role(arrays)
+    def example_bytes(some: Iterable[Any]) -> Any:
+        return sum(
+            math.prod(with_size(a.shape, axis, 1)) * wide_dtype(a.dtype).itemsize for a in some
         )
-        x, positions = named["x"], position_shape(named)[-1] * math.prod(self.sizes)
-        # Rearranging copies x, which a few samples must not do.
-        is_dense = positions * self.spec.position_samples * x.shape[-1] >= x.size
-        return only_channels_vary and is_dense and x.shape[-1] < _WIDE_GROUP * offset_groups(named)
 
-    def _as_channels(
-        self, axis: int, arrays: Sequence[jax.Array], budget: Budget
-    ) -> list[jax.Array]:
-        count, groups = self.sizes[axis], offset_groups(dict(self._by_role(arrays)))
+    # A single call copies only the arrays that examples share. A loop over chunks also copies a
+    # slice of every other array.
+    each = example_bytes(array for array in separate if array.shape[axis] == 1)
+    if is_static(count, each) and count * each <= copies.bytes:
+        limit, budget = None, budget.after(count * each)
+    else:
+        each = example_bytes(separate)
+        limit, budget = copies.count(each) if is_static(each) else 1, budget.after(copies.bytes)
+    # Examples with kernels of their own run side by side.
+    return limit, budget.shared_by(limit or count) if "kernel" in roles else budget
 
-        def by_group(array: jax.Array, *tail: int) -> jax.Array:
-            return array.reshape(*array.shape[:-1], groups, *tail)
 
-        def merge(array: jax.Array) -> jax.Array:
-            if array.shape[axis] == 1:
-                return array
-            moved = jnp.swapaxes(by_group(array, 1, -1), axis, -2)
-            return jax.lax.collapse(moved, array.ndim - 1)
+def zero_outputs(term: Term, arrays: Sequence[jax.Array]) -> Arrays:
+    """What a loop over chunks starts from. A sum over examples has the dtype that sums run in."""
+    zeros = {}
+    for role, output in term.output_types(arrays).items():
+        is_sum = output.shape[: len(term.batch)] != term.batch
+        dtype = wide_dtype(output.dtype) if is_sum else output.dtype
+        zeros[role] = jnp.zeros_like(arrays[0], dtype, output.shape)
+    return zeros
 
-        def restore(array: jax.Array, output: jax.ShapeDtypeStruct) -> jax.Array:
-            if output.shape[axis] == 1:
-                return array
-            return jnp.swapaxes(by_group(array, count, -1), axis, -2).reshape(output.shape)
 
-        outputs = [jax.eval_shape(merge, output) for output in self.outputs]
-        merged = dataclasses.replace(self, sizes=_with(self.sizes, axis, 1), outputs=outputs)
-        return list(map(restore, merged._run(list(map(merge, arrays)), budget), self.outputs))
+def with_copies(
+    term: Term, arrays: Sequence[jax.Array], axis: int, roles: set[str]
+) -> list[jax.Array]:
+    return [
+        jnp.broadcast_to(a, with_size(a.shape, axis, term.batch[axis])) if role in roles else a
+        for role, a in zip(term.input_roles, arrays, strict=True)
+    ]
 
-    def _in_chunks(
-        self, axis: int, roles: frozenset[str], arrays: Sequence[jax.Array], budget: Budget
-    ) -> list[jax.Array]:
-        count, copies = self.sizes[axis], budget.for_chunks()
-        spread = [array for role, array in self._by_role(arrays) if role in roles]
 
-        def example_bytes(some: Sequence[Any]) -> Any:
-            return sum(
-                math.prod(_with(a.shape, axis, 1)) * wide_dtype(a.dtype).itemsize for a in some
-            )
+def summed_over_copies(term: Term, found: Arrays, axis: int) -> Arrays:
+    def summed(array: jax.Array, size: int) -> jax.Array:
+        is_done = array.shape[axis] == size
+        return array if is_done else array.sum(axis, wide_dtype(array.dtype), keepdims=True)
 
-        # A single call copies only the arrays that examples share. A loop over chunks also copies a
-        # slice of every other array.
-        each = example_bytes([array for array in spread if array.shape[axis] == 1])
-        if is_static(count, each) and count * each <= copies.bytes:
-            return self._chunk(axis, roles, arrays, budget.after(count * each), count)
-        each = example_bytes(spread)
-        limit = copies.count(each) if is_static(each) else 1
+    return {role: summed(found[role], sizes[axis]) for role, sizes in term.outputs}
 
-        def step(start: jax.Array, size: int, totals: list[jax.Array]) -> list[jax.Array]:
-            chunk = [a if a.shape[axis] == 1 else get_range(a, start, size, axis) for a in arrays]
-            batch = self._resized(axis, size)
-            found = batch._chunk(axis, roles, chunk, budget.after(copies.bytes), limit)
-            return [
-                total + part.astype(total.dtype)
-                if total.shape[axis] == 1
-                else put_range(total, start, part, axis)
-                for total, part in zip(totals, found, strict=True)
-            ]
 
-        totals = [
-            jnp.zeros_like(arrays[0], wide_dtype(o.dtype) if self._sums(o) else o.dtype, o.shape)
-            for o in self.outputs
-        ]
-        return loop_over_ranges(step, totals, count, limit)
+def _axis_order(term: Term, arrays: Sequence[jax.Array]) -> list[int]:
+    """The batch axes that add images, and then those that only add positions."""
+    x = term.operands(arrays)["x"]
+    return sorted(range(len(term.batch)), key=lambda axis: x.shape[axis] == 1)
 
-    def _sums(self, output: jax.ShapeDtypeStruct) -> bool:
-        """Whether the output is a sum over some examples."""
-        return output.shape[: len(self.sizes)] != self.sizes
 
-    def _chunk(
-        self,
-        axis: int,
-        roles: frozenset[str],
-        arrays: Sequence[jax.Array],
-        budget: Budget,
-        most: int,
-    ) -> list[jax.Array]:
-        """Solves all examples on `axis` at once. `most` is a bound on their number."""
-        size = self.sizes[axis]
-        if "kernel" in roles:
-            share = budget.shared_by(most)
-            return self._mapped(axis, size, lambda batch, some: batch._run(some, share), arrays)
-        arrays = [
-            jnp.broadcast_to(array, _with(array.shape, axis, size)) if role in roles else array
-            for role, array in zip(self.input_roles, arrays, strict=True)
-        ]
-        found = self._resized(axis, size, roles)._run(arrays, budget)
-        return [
-            array if array.shape == output.shape else _summed(array, axis)
-            for array, output in zip(found, self.outputs, strict=True)
-        ]
+def as_problem(
+    term: Term, arrays: Sequence[jax.Array], origin: jax.Array | None, is_partitioned: bool
+) -> Problem:
+    rank, order = len(term.batch), _axis_order(term, arrays)
 
-    def _solved(self, arrays: Sequence[jax.Array], budget: Budget) -> list[jax.Array]:
-        """Merges the batch axes: those of the images first, then those that add positions."""
-        rank = len(self.sizes)
-        x = arrays[self.input_roles.index("x")]
-        order = sorted(range(rank), key=lambda axis: x.shape[axis] == 1)
+    def merged(role: str, array: jax.Array) -> jax.Array:
+        end = rank if traits(role).per == "image" else rank + 1
+        array = jnp.moveaxis(array, order, range(rank))
+        return array.reshape(math.prod(array.shape[:end]), *array.shape[end:])
 
-        def merge(role: str, array: jax.Array) -> jax.Array:
-            end = rank if traits(role).per == "image" else rank + 1
-            array = jnp.moveaxis(array, order, range(rank))
-            return array.reshape(math.prod(array.shape[:end]), *array.shape[end:])
+    operands, *factors = term.unflatten(list(map(merged, term.input_roles, arrays)))
+    directions = tuple(factor for factor in factors if "result" not in factor)
+    cotangent = next((factor["result"] for factor in factors if "result" in factor), None)
+    wanted = tuple(term.output_roles)
+    return Problem(term.spec, operands, directions, cotangent, wanted, origin, is_partitioned)
 
-        def restore(array: jax.Array, output: jax.ShapeDtypeStruct) -> jax.Array:
-            array = array.reshape(*(output.shape[axis] for axis in order), *output.shape[rank:])
-            return jnp.moveaxis(array, range(rank), order)
 
-        found = self.solve(list(map(merge, self.input_roles, arrays)), budget)
-        return list(map(restore, found, self.outputs))
+def with_batch_axes(term: Term, arrays: Sequence[jax.Array], found: Arrays) -> Arrays:
+    """Gives the outputs of `as_problem(term, arrays)` the term's batch axes."""
+    rank, order = len(term.batch), _axis_order(term, arrays)
+
+    def restored(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        array = array.reshape(*(shape[axis] for axis in order), *shape[rank:])
+        return jnp.moveaxis(array, range(rank), order)
+
+    return {role: restored(found[role], a.shape) for role, a in term.output_types(arrays).items()}

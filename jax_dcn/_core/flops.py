@@ -1,11 +1,10 @@
 """The floating-point operations of a `Term`."""
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jax_dcn._static.roles import kind, position_shape, traits
+from jax_dcn._static.roles import kind, traits
 from jax_dcn._static.spec import INTERPOLATIONS
 from jax_dcn._static.term import Term
 
@@ -13,8 +12,7 @@ from jax_dcn._static.term import Term
 def term_flops(term: Term, avals: Sequence[Any]) -> int:
     """Counts two operations for each multiply-add on a channel, and none for locating samples."""
     spec, (operands, *factors) = term.spec, term.unflatten(avals)
-    positions = math.prod((*term.batch, *position_shape(operands)[len(term.batch) :]))
-    samples = positions * spec.position_samples * operands["x"].shape[-1]
+    samples = term.position_count(avals) * spec.position_samples * operands["x"].shape[-1]
     # On each axis a sample reads n pixels, whose weights are polynomials of degree n - 1.
     pixels = INTERPOLATIONS[spec.interpolation]
     blend = 2 * samples * pixels**spec.grid.rank

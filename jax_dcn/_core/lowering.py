@@ -1,40 +1,74 @@
-"""Lowers a `Term`: cuts it into parts, merges their batch axes, and hands them to a back end."""
+"""Lowers a `Term` in stages, which follow one another down this file.
 
-import dataclasses
-import functools
+Each stage divides a term into simpler ones, runs the next stage on them, and merges their outputs.
+`shards`, `parts` and `batch` say how to divide and merge. The stages after `_flattened` may return
+a wider dtype than the term's, so that a sum is rounded only once.
+"""
+
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from jax_dcn._backends import select
-from jax_dcn._backends.base import Problem
-from jax_dcn._core import parts, shards
-from jax_dcn._core.batch import Batch
-from jax_dcn._static.budget import Budget
+from jax_dcn._backends.ranges import loop_over_examples
+from jax_dcn._core import batch, parts, shards
+from jax_dcn._static.roles import Arrays
+from jax_dcn._static.sizes import wide_dtype
+from jax_dcn._static.spec import MeshAxes
 from jax_dcn._static.term import Term
 
+Inputs = Sequence[jax.Array]  # In the order of `Term.input_roles`.
 
-def lower(platform: str | None, ctx: mlir.LoweringRuleContext, *args: Any, term: Term) -> Any:
-    devices = _device_count(ctx.module_context.axis_context)
-    spec = dataclasses.replace(term.spec, budget=term.spec.budget.on(platform))
-    term = dataclasses.replace(term, spec=spec)
-    evaluate = functools.partial(_evaluate, platform, term, devices, ctx.avals_out)
-    rule = mlir.lower_fun(jax.named_scope(term.pass_name)(evaluate), multiple_results=True)
+
+class _Place(NamedTuple):
+    """Where a term runs."""
+
+    platform: str | None
+    devices: int  # Over which the compiler may still shard it.
+    origin: jax.Array | None = None  # See `Problem.origin`.
+
+
+def lower(platform: str | None, ctx: Any, *args: Any, term: Term) -> Any:
+    place = _Place(platform, _device_count(ctx.module_context.axis_context))
+
+    @jax.named_scope(term.pass_name)
+    def evaluate(*arrays: jax.Array) -> list[jax.Array]:
+        if 0 in term.batch or any(0 in array.shape for array in (*arrays, *ctx.avals_out)):
+            return [jnp.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out]
+        found = _on_devices(place, term.with_budget(term.spec.budget.on(platform)), arrays)
+        return [found[role] for role in term.output_roles]
+
     # A user's stricter rules of promotion are for their own code, and not for the back ends'.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return rule(ctx, *args)
+        return mlir.lower_fun(evaluate, multiple_results=True)(ctx, *args)
 
 
 def _device_count(context: Any) -> int:
-    """The number of devices over which the compiler may still shard this operation."""
     if isinstance(context, mlir.SPMDAxisContext):
         sizes = context.mesh.shape
         return math.prod(sizes[axis] for axis in sizes if axis not in context.manual_axes)
     return context.num_devices
+
+
+def _on_devices(place: _Place, term: Term, arrays: Inputs) -> Arrays:
+    """Gives each device its shard, as far as the sharding is known or can be guessed."""
+    mesh = shards.mesh_of(arrays, place.devices)
+    if place.devices == 1 or not (division := shards.choose(term, arrays, mesh)).manual:
+        return _flattened(place, term, arrays, {})
+    inputs, outputs = shards.partitions(term, arrays, division)
+    sums = {role: shards.summed_axes(division, spec) for role, spec in outputs.items()}
+    devices = place.devices // shards.device_count(mesh, division.manual)
+
+    def on_device(*arrays: jax.Array) -> Arrays:
+        own, origin = shards.on_one_device(term, division, mesh)
+        return _flattened(_Place(place.platform, devices, origin), own, arrays, sums)
+
+    options: dict[str, Any] = {"mesh": mesh, "axis_names": set(division.manual), "check_vma": False}
+    return jax.shard_map(on_device, in_specs=inputs, out_specs=outputs, **options)(*arrays)
 
 
 def flat_shape(term: Term, role: str, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -43,89 +77,68 @@ def flat_shape(term: Term, role: str, shape: tuple[int, ...]) -> tuple[int, ...]
     return (*shape[:rank], math.prod(shape[rank:end]), *shape[end:])
 
 
-def _evaluate(
-    platform: str | None, term: Term, devices: int, avals_out: Sequence[Any], *args: jax.Array
-) -> list[jax.Array]:
-    if 0 in term.batch or any(0 in array.shape for array in (*args, *avals_out)):
-        return [jnp.zeros(aval.shape, aval.dtype) for aval in avals_out]
-    found = _on_the_mesh(platform, devices, term, args)
-    return [array.astype(aval.dtype) for array, aval in zip(found, avals_out, strict=True)]
-
-
-def _on_the_mesh(
-    platform: str | None, devices: int, term: Term, arrays: Sequence[jax.Array]
-) -> list[jax.Array]:
-    mesh, operands = shards.mesh_of(arrays, devices), term.unflatten(arrays)[0]
-    if devices == 1:
-        return _solve(platform, devices, mesh, None, term, arrays)
-    division = shards.choose(term, operands, mesh)
-    manual = {*division.dividing, *division.idle}
-    if not manual:
-        return _solve(platform, devices, mesh, None, term, arrays)
-    in_specs = [
-        shards.partition(term, division, role, array.shape)
-        for role, array in zip(term.input_roles, arrays, strict=True)
-    ]
-    out_specs = [
-        shards.partition(term, division, role, output.shape)
-        for role, output in term.output_types(operands).items()
-    ]
-
-    def on_device(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        own, origin = shards.on_one_device(term, division, mesh)
-        left = devices // shards.device_count(mesh, list(manual))
-        found = _solve(platform, left, jax.sharding.get_abstract_mesh(), origin, own, arrays)
-        return [shards.summed(a, division, spec) for a, spec in zip(found, out_specs, strict=True)]
-
-    return jax.shard_map(
-        on_device,
-        mesh=mesh,
-        in_specs=(in_specs,),
-        out_specs=out_specs,
-        axis_names=manual,
-        check_vma=False,
-    )(list(arrays))
-
-
-def _solve(
-    platform: str | None,
-    devices: int,
-    mesh: Any,
-    origin: jax.Array | None,
-    term: Term,
-    args: Sequence[jax.Array],
-) -> list[jax.Array]:
-    avals_out = term.output_types(term.unflatten(args)[0]).values()
-    counts = parts.count_parts(term, term.unflatten(args)[0], mesh, devices)
-    if devices > 1 and mesh.auto_axes:
-        args = parts.with_whole_images(term, args, mesh)
-
-    def solve(arrays: Sequence[jax.Array], budget: Budget) -> list[jax.Array]:
-        operands, *factors = term.unflatten(arrays)
-        cotangents = [factor["result"] for factor in factors if "result" in factor]
-        problem = Problem(
-            dataclasses.replace(term.spec, budget=budget),
-            operands,
-            tuple(factor for factor in factors if "result" not in factor),
-            cotangents[0] if cotangents else None,
-            tuple(term.output_roles),
-            origin,
-            is_partitioned=devices > 1,
-        )
-        backend = select.choose(platform, problem)
-        with jax.named_scope(f"{backend.implementation}_{type(backend).__name__}"):
-            found = backend.solve(problem)
-        return [found[role] for role in term.output_roles]
-
-    arrays = [
-        array.reshape(flat_shape(term, role, array.shape))
-        for role, array in zip(term.input_roles, args, strict=True)
-    ]
-    outputs = [
-        jax.ShapeDtypeStruct(flat_shape(term, role, aval.shape), aval.dtype)
-        for role, aval in zip(term.output_roles, avals_out, strict=True)
-    ]
-    batch = Batch(term.spec, term.batch, term.input_roles, term.output_roles, outputs, solve)
+def _flattened(place: _Place, term: Term, arrays: Inputs, sums: dict[str, MeshAxes]) -> Arrays:
+    """Gives the arrays flat shapes. `sums` has the mesh axes over which to sum each output."""
+    counts, outputs = parts.count(term, arrays, place.devices), term.output_types(arrays)
+    if place.devices > 1:
+        arrays = parts.with_whole_images(term, arrays)
+    pairs = zip(term.input_roles, arrays, strict=True)
+    flat = [array.reshape(flat_shape(term, role, array.shape)) for role, array in pairs]
     # The parts on one device run side by side, so they share its budget.
-    found = batch.in_parts(counts, arrays, term.spec.budget.shared_by(math.prod(counts) // devices))
-    return [a.reshape(aval.shape) for a, aval in zip(found, avals_out, strict=True)]
+    budget = term.spec.budget.shared_by(math.prod(counts) // place.devices)
+    found = _in_parts(place, term.with_budget(budget), flat, *enumerate(counts))
+    for role, output in outputs.items():
+        if axes := sums.get(role):
+            found[role] = jax.lax.psum(found[role].astype(wide_dtype(output.dtype)), axes)
+        found[role] = found[role].astype(output.dtype).reshape(output.shape)
+    return found
+
+
+def _in_parts(place: _Place, term: Term, arrays: Inputs, *cuts: tuple[int, int]) -> Arrays:
+    """Maps over the parts. Each of `cuts` is a batch axis and its number of parts."""
+    if not (cuts := tuple(cut for cut in cuts if cut[1] != 1)):
+        return _as_one_batch(place, term, arrays)
+    (axis, count), *others = cuts
+    part, split, axes = parts.split(term, arrays, axis, count)
+    mapped = jax.vmap(
+        lambda *some: _in_parts(place, part, some, *others), axes, axis, axis_size=count
+    )
+    return parts.merge(term, mapped(*split), axis)
+
+
+def _as_one_batch(place: _Place, term: Term, arrays: Inputs) -> Arrays:
+    """Removes each batch axis that no back end can take, and solves what is left."""
+    for axis in (axis for axis, size in enumerate(term.batch) if size != 1):
+        if batch.suits_channels(term, arrays, axis):
+            merged = batch.into_channels(term, arrays, axis)
+            found = _as_one_batch(place, term.resized(axis, 1), merged)
+            return batch.out_of_channels(term, arrays, found, axis)
+        if roles := batch.separate_roles(term, arrays, axis):
+            return _in_chunks(place, term, arrays, axis, roles)
+    problem = batch.as_problem(term, arrays, place.origin, is_partitioned=place.devices > 1)
+    backend = select.choose(place.platform, problem)
+    with jax.named_scope(f"{backend.implementation}_{type(backend).__name__}"):
+        found = backend.solve(problem)
+    return batch.with_batch_axes(term, arrays, found)
+
+
+def _in_chunks(place: _Place, term: Term, arrays: Inputs, axis: int, roles: set[str]) -> Arrays:
+    """Gives each example on `axis` its own arrays of `roles`, for some examples at a time."""
+    limit, budget = batch.plan_chunks(term, arrays, axis, roles)
+
+    def solve(cut: Callable[[str, jax.Array], jax.Array], size: int) -> Arrays:
+        chunk = term.resized(axis, size).with_budget(budget)
+        some = list(map(cut, term.input_roles, arrays))
+        if "kernel" in roles:  # A back end takes one kernel, so each example is a part.
+            return _in_parts(place, chunk, some, (axis, size))
+        copies = batch.with_copies(chunk, some, axis, roles)
+        found = _as_one_batch(place, chunk.resized(axis, size, roles), copies)
+        return batch.summed_over_copies(chunk, found, axis)
+
+    def rows(_: str, array: jax.Array) -> int | None:
+        return None if array.shape[axis] == 1 else 1
+
+    count = term.batch[axis]
+    if limit is None:
+        return solve(lambda _, array: array, count)
+    return loop_over_examples(solve, batch.zero_outputs(term, arrays), rows, count, limit, axis)

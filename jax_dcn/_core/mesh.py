@@ -78,7 +78,8 @@ def sharded_like_operands(
 
     On an explicit mesh, the spec then tells the lowering how the work is sharded, and the result is
     sharded in that way. With a "result" among the arrays, `evaluate` is a transpose: it gives an x
-    if they have none, and otherwise an array for each position.
+    if they have none, and otherwise an array for each position. `evaluate` must give the
+    primitive the arrays' own axes of the batch, the positions and the channels.
     """
     if (mesh := explicit_mesh((arrays, others))) is None:
         return evaluate(spec, batch_rank, arrays, *others)

@@ -1,45 +1,29 @@
-"""Cuts a term's batch into *parts*: equal pieces, over which the work is mapped with `vmap`.
+"""Cuts a term's batch into *parts*: equal pieces, over which the lowering maps with `vmap`.
 
-There are two reasons to do so. Where `shards.py` cannot tell how the batch is sharded, the compiler
-can give each device some of the parts, whereas a loop over the whole batch would make it gather the
-batch. And the back ends index with 32 bits, which may be too few for a whole batch.
+Parts serve two ends. Where `shards.py` cannot tell how the batch is sharded, the compiler can give
+each device some of the parts, whereas a loop over the whole batch would make it gather the batch.
+And the back ends index with 32 bits, which may be enough for a part but not for the whole batch.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
-from jax_dcn._core.shards import device_count, dividing_axes
+from jax_dcn._core.shards import device_count, dividing_axes, mesh_of
 from jax_dcn._static.roles import Arrays, kind, offset_groups
-from jax_dcn._static.sizes import MAX_INDEX, is_static
+from jax_dcn._static.sizes import MAX_INDEX, is_static, wide_dtype
 from jax_dcn._static.term import Term
 
 
-def count_parts(term: Term, operands: Arrays, mesh: Any, devices: int) -> list[int]:
-    """The parts of each batch axis, if the compiler may shard the term over `devices`."""
-    parts = [device_count(mesh, dividing_axes(mesh, mesh.auto_axes, n)) for n in term.batch]
-    return _within_index_limit(term, operands, parts)
-
-
-def with_whole_images(term: Term, arrays: Sequence[jax.Array], mesh: Any) -> list[jax.Array]:
-    """Gathers an x that is sharded in space once. The compiler would gather it for every tile."""
-
-    def whole(x: jax.Array) -> jax.Array:
-        free, rank = jax.P.UNCONSTRAINED, len(term.batch)
-        spec = jax.P(*[free] * rank, *[None] * (x.ndim - rank - 1), free)
-        return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec))
-
-    pairs = zip(term.input_roles, arrays, strict=True)
-    return [whole(array) if kind(role) == "x" else array for role, array in pairs]
-
-
-def _within_index_limit(term: Term, operands: Arrays, parts: list[int]) -> list[int]:
-    """Cuts the batch further, until each part's indices fit 32 bits."""
+def count(term: Term, arrays: Sequence[jax.Array], devices: int) -> list[int]:
+    """The number of parts on each batch axis, if the compiler may shard the term over `devices`."""
+    mesh, operands = mesh_of(arrays, devices), term.operands(arrays)
+    parts = [device_count(mesh, dividing_axes(mesh, mesh.auto_axes, size)) for size in term.batch]
     stack, positions = term.example_sizes(operands)
     images = dict(term.outputs).get("x", operands["x"].shape[: len(parts)])
 
-    def counts() -> tuple[int, int]:
+    def indices() -> tuple[int, int]:
+        """The rows of x and the output positions in one part."""
         own, every = (
             [size // n if size != 1 else 1 for size, n in zip(sizes, parts, strict=True)]
             for sizes in (images, term.batch)
@@ -47,10 +31,47 @@ def _within_index_limit(term: Term, operands: Arrays, parts: list[int]) -> list[
         groups = offset_groups(operands)
         return term.spec.grid.index_counts([*own, *stack], [*every, *positions], groups)
 
-    for count, sizes in enumerate((images, term.batch)):
+    for which, sizes in enumerate((images, term.batch)):
         for axis, size in enumerate(sizes):
             step = parts[axis]
-            while counts()[count] > MAX_INDEX and is_static(size) and parts[axis] < size:
+            while indices()[which] > MAX_INDEX and is_static(size) and parts[axis] < size:
                 more = range(parts[axis] + step, size + 1, step)
                 parts[axis] = next(n for n in more if size % n == 0)
     return parts
+
+
+def with_whole_images(term: Term, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Gathers an x that is sharded in space once. The compiler would gather it for every tile."""
+
+    def whole(role: str, array: jax.Array) -> jax.Array:
+        mesh, free, rank = jax.typeof(array).sharding.mesh, jax.P.UNCONSTRAINED, len(term.batch)
+        if kind(role) != "x" or not mesh.auto_axes:
+            return array
+        spec = jax.P(*[free] * rank, *[None] * (array.ndim - rank - 1), free)
+        return jax.lax.with_sharding_constraint(array, jax.NamedSharding(mesh, spec))
+
+    return list(map(whole, term.input_roles, arrays))
+
+
+def split(
+    term: Term, arrays: Sequence[jax.Array], axis: int, parts: int
+) -> tuple[Term, list[jax.Array], list[int | None]]:
+    """One part's term, the arrays with an axis of parts, and that axis, or None if it is shared."""
+    size = term.batch[axis] // parts
+    axes = [None if array.shape[axis] == 1 else axis for array in arrays]
+    arrays = [
+        a if at is None else a.reshape(*a.shape[:axis], parts, size, *a.shape[axis + 1 :])
+        for a, at in zip(arrays, axes, strict=True)
+    ]
+    return term.resized(axis, size), arrays, axes
+
+
+def merge(term: Term, found: Arrays, axis: int) -> Arrays:
+    """Joins the parts' outputs, or sums them where the term's output has size 1."""
+
+    def merged(array: jax.Array, size: int) -> jax.Array:
+        if size == 1:
+            array = array.sum(axis, wide_dtype(array.dtype), keepdims=True)
+        return jax.lax.collapse(array, axis, axis + 2)
+
+    return {role: merged(found[role], sizes[axis]) for role, sizes in term.outputs}

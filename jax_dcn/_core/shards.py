@@ -16,8 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AxisType
 
-from jax_dcn._static.roles import Arrays, kind, position_shape, traits
-from jax_dcn._static.sizes import is_static, wide_dtype
+from jax_dcn._static.roles import position_shape, traits
 from jax_dcn._static.spec import MeshAxes, Shards
 from jax_dcn._static.term import Output, Term
 
@@ -48,23 +47,30 @@ def mesh_of(arrays: Sequence[jax.Array], devices: int) -> Any:
     return jax.sharding.AbstractMesh(tuple(sizes), names, (AxisType.Auto,) * len(sizes))
 
 
-def choose(term: Term, operands: Arrays, mesh: Any) -> Shards:
+def choose(term: Term, arrays: Sequence[jax.Array], mesh: Any) -> Shards:
     """The division. A mesh axis that it does not name is left to the compiler."""
     known, free = term.spec.shards, tuple(name for name in mesh.auto_axes if _can_map(mesh, name))
-    positions = position_shape(operands)[len(term.batch) :]
+    positions = position_shape(term.operands(arrays))[len(term.batch) :]
     shards = known or Shards((), ((),) * len(positions))
     unknown = term.batch[: len(term.batch) - len(shards.batch)]
     if known and not unknown:
         return known._replace(idle=tuple(name for name in known.idle if name in free))
 
     guessed = [dividing_axes(mesh, free, size) for size in unknown]
-    is_line = sum(mesh.shape[name] > 1 for name in mesh.auto_axes) == 1
-    if shards.dividing or sum(map(bool, guessed)) > is_line:
+    has_one_axis = sum(mesh.shape[name] > 1 for name in mesh.auto_axes) == 1
+    if shards.dividing or sum(map(bool, guessed)) > (1 if has_one_axis else 0):
         # The batch may be sharded in several ways, among which `parts.py` lets the compiler choose.
         return shards._replace(batch=((),) * len(unknown) + shards.batch, idle=())
     shards = shards._replace(batch=(*guessed, *shards.batch))
-    if not (known or any(guessed)):
-        shards = shards._replace(positions=_guessed_positions(term, operands, mesh, free))
+    axis = next((axis for axis, size in enumerate(positions) if size != 1), None)
+    if not (known or any(guessed) or axis is None):
+        # The batch cannot be divided, so the first axis of positions is. But a few samples of a
+        # huge image are not worth a sum of its gradient over the devices.
+        axes, x = dividing_axes(mesh, free, positions[axis]), term.operands(arrays)["x"]
+        gradients = device_count(mesh, axes) * x.size * x.dtype.itemsize
+        if not (term.is_sparse(arrays) and gradients > term.spec.budget.bytes):
+            divided = tuple(axes if other == axis else () for other in range(len(positions)))
+            shards = shards._replace(positions=divided)
     return shards._replace(idle=tuple(name for name in free if name not in shards.dividing))
 
 
@@ -78,31 +84,21 @@ def _can_map(mesh: Any, name: str) -> bool:
     return True
 
 
-def _guessed_positions(term: Term, operands: Arrays, mesh: Any, free: MeshAxes) -> Any:
-    """Divides the first axis of positions that is longer than 1."""
-    x, positions = operands["x"], position_shape(operands)[len(term.batch) :]
-    found: list[MeshAxes] = [()] * len(positions)
-    if positions and is_static(*term.batch, *positions, x.size):
-        axis = next((axis for axis, size in enumerate(positions) if size > 1), 0)
-        axes = dividing_axes(mesh, free, positions[axis])
-        samples = math.prod((*term.batch, *positions)) * term.spec.position_samples
-        # A few samples of a huge image are not worth a sum of its gradient over the devices.
-        is_huge = device_count(mesh, axes) * x.nbytes > term.spec.budget.bytes
-        if not (is_huge and samples * x.shape[-1] < x.size):
-            found[axis] = axes
-    return tuple(found)
-
-
-def partition(term: Term, shards: Shards, role: str, shape: tuple[int, ...]) -> Any:
-    """How an array of the term is sharded. Every device gets all of an axis of size 1."""
-    axes = dict(enumerate(shards.batch))
-    if traits(role).per == "position":
-        axes |= dict(enumerate(shards.positions, len(term.batch)))
+def partitions(term: Term, arrays: Sequence[jax.Array], shards: Shards) -> tuple[Any, Any]:
+    """How the term's inputs and outputs are sharded. Every device gets all of an axis of size 1."""
     # Each output feature of an ungrouped convolution needs all channels of x.
     is_dense = "kernel" in term.inputs[0] and term.spec.feature_groups == 1
-    if (axis := traits(role).channel_axis) and (not is_dense or kind(role) in ("kernel", "result")):
-        axes[len(shape) + axis] = shards.channels
-    return jax.P(*(axes.get(axis) or None if n != 1 else None for axis, n in enumerate(shape)))
+
+    def partition(role: str, array: Any) -> Any:
+        axes, channel_axis = dict(enumerate(shards.batch)), traits(role).channel_axis
+        if traits(role).per == "position":
+            axes |= dict(enumerate(shards.positions, len(term.batch)))
+        if channel_axis and (not is_dense or role in ("kernel", "result")):
+            axes[array.ndim + channel_axis] = shards.channels
+        return jax.P(*(axes.get(a) or None if n != 1 else None for a, n in enumerate(array.shape)))
+
+    outputs = {role: partition(role, like) for role, like in term.output_types(arrays).items()}
+    return tuple(map(partition, term.input_roles, arrays)), outputs
 
 
 def on_one_device(term: Term, shards: Shards, mesh: Any) -> tuple[Term, jax.Array | None]:
@@ -126,7 +122,6 @@ def on_one_device(term: Term, shards: Shards, mesh: Any) -> tuple[Term, jax.Arra
     return Term(spec, own(term.batch, shards.batch), term.inputs, outputs), origin
 
 
-def summed(array: jax.Array, shards: Shards, spec: Any) -> jax.Array:
-    """Under `shard_map`: an output, summed over the devices that each have a share of its terms."""
-    axes = tuple(name for name in shards.dividing if name not in jax.tree.leaves(tuple(spec)))
-    return lax.psum(array.astype(wide_dtype(array.dtype)), axes) if axes else array
+def summed_axes(shards: Shards, partition: Any) -> MeshAxes:
+    """The mesh axes that divide the work but not an output, so that each device has a summand."""
+    return tuple(name for name in shards.dividing if name not in jax.tree.leaves(tuple(partition)))

@@ -22,3 +22,7 @@ def wide_dtype(*dtypes: Any) -> np.dtype:
 
 def ceil_div(size: Any, divisor: int) -> Any:
     return (size + divisor - 1) // divisor
+
+
+def with_size(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])

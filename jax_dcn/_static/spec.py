@@ -1,12 +1,14 @@
 """All that is static about an operator."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 from jax_dcn._static.budget import Budget
 from jax_dcn._static.grid import Grid
 from jax_dcn._static.roles import map_roles, traits
+from jax_dcn._static.sizes import is_static
 
 # "conv" multiplies the samples by a kernel, "sample" returns them, and "aggregate" sums them over
 # the taps. "pool" is RoIAlign: it averages the samples in each bin, and counts a box as an output
@@ -40,6 +42,10 @@ class Shards(NamedTuple):
     @property
     def dividing(self) -> MeshAxes:
         return sum((*self.batch, *self.positions), self.channels)
+
+    @property
+    def manual(self) -> MeshAxes:
+        return self.dividing + self.idle
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +91,11 @@ class Spec:
     def map_roles(self) -> list[str]:
         """The roles of the arrays of pixels. Only "pool" has one for each level."""
         return map_roles(len(self.grid.levels) if self.operator == "pool" else 1)
+
+    def is_sparse(self, positions: Any, x: Any) -> bool:
+        """Whether `positions` take fewer samples than x has pixels, so that no copy of x pays."""
+        samples, pixels = positions * self.position_samples, math.prod(x.shape[:-1])
+        return is_static(samples, pixels) and samples < pixels
 
     def tail(self, role: str) -> int:
         """The axes that an array has after those of its pixels, positions or taps."""

@@ -19,12 +19,15 @@ examples, and so an output of size 1 is their sum.
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 
+from jax_dcn._static.budget import Budget
 from jax_dcn._static.roles import position_shape
+from jax_dcn._static.sizes import with_size
 from jax_dcn._static.spec import Spec
 
 T = TypeVar("T")
@@ -59,13 +62,35 @@ class Term:
         directions = len(self.inputs) - 1 - is_backward
         return ("backward" if is_backward else "forward") + "_jvp" * directions
 
-    def output_types(self, operands: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+    def with_budget(self, budget: Budget) -> "Term":
+        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, budget=budget))
+
+    def resized(self, axis: int, size: int, unsummed: Collection[str] = ()) -> "Term":
+        """With `size` examples on a batch axis. Only the `unsummed` roles stop summing over it."""
+        outputs = tuple(
+            Output(
+                role, with_size(batch, axis, size if batch[axis] != 1 or role in unsummed else 1)
+            )
+            for role, batch in self.outputs
+        )
+        return dataclasses.replace(self, batch=with_size(self.batch, axis, size), outputs=outputs)
+
+    def position_count(self, args: Sequence[Any]) -> Any:
+        """The output positions of all examples."""
+        return math.prod((*self.batch, *position_shape(self.operands(args))[len(self.batch) :]))
+
+    def is_sparse(self, args: Sequence[Any]) -> bool:
+        return self.spec.is_sparse(self.position_count(args), self.operands(args)["x"])
+
+    def output_types(self, args: Sequence[Any]) -> dict[str, jax.ShapeDtypeStruct]:
         """A gradient is like its operand, and the result has the dtype of x."""
-        rank, x = len(self.batch), operands["x"]
+        rank, operands = len(self.batch), self.operands(args)
         tails = {role: array.shape[rank:] for role, array in operands.items()}
         tails["result"] = (*position_shape(operands)[rank:], *self.spec.result_tail(operands))
         return {
-            role: jax.ShapeDtypeStruct((*batch, *tails[role]), operands.get(role, x).dtype)
+            role: jax.ShapeDtypeStruct(
+                (*batch, *tails[role]), operands.get(role, operands["x"]).dtype
+            )
             for role, batch in self.outputs
         }
 
@@ -76,6 +101,9 @@ class Term:
         if self.spec.operator != "pool":
             return (), positions
         return operands["x"].shape[rank : -grid.rank - 1], (*positions, *grid.taps)
+
+    def operands(self, args: Sequence[T]) -> dict[str, T]:
+        return self.unflatten(args)[0]
 
     def unflatten(self, args: Sequence[T]) -> list[dict[str, T]]:
         """The operands, then the factors."""
