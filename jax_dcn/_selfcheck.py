@@ -50,6 +50,11 @@ def calls() -> dict[str, Call]:
         options |= {"levels": np.arange(200).reshape(2, 100) % 2, "spatial_scale": (1, 0.5)}
         return jax_dcn.roi_align(maps, boxes, output_size=7, sampling_ratio=None, **options)
 
+    def marking_nans(x: jax.Array, **options: Any) -> jax.Array:
+        """A number stands for each NaN, so that one that is missing or misplaced is a mismatch."""
+        warped = jax_dcn.warp(x, holes, **options)
+        return jnp.where(jnp.isnan(warped), 9, warped)
+
     def attention(value: jax.Array, *fields: jax.Array, **options: Any) -> jax.Array:
         return jax_dcn.deform_attention(value, ((32, 32), (16, 16)), *fields, **options)
 
@@ -59,6 +64,8 @@ def calls() -> dict[str, Call]:
     boxes = np.concatenate([low, low + 7 * random.integers(1, 5, low.shape)], -1, dtype=np.float32)
     volume, points = normal(1, 24, 24, 24, 1), pixels(-2, 26, 1, 20_000, 3)
     queries = pixels(-1, 17, 2, 300, 8, 8, 2) / 17 + 1e-3, normal(2, 300, 8, 8)
+    holes = flow.copy()
+    holes[:, ::5, ::7, 0], holes[:, 1::5, ::7, 1] = np.nan, np.inf
     return {
         "deform_conv": convolution("float32"),
         "deform_conv, bfloat16": convolution("bfloat16"),
@@ -72,6 +79,7 @@ def calls() -> dict[str, Call]:
         "deform_attention": call(attention, normal(2, 1280, 128), *queries),
         "sample_points, 3D": call(jax_dcn.sample_points, volume, points, border="reflect"),
         "warp": call(jax_dcn.warp, x[..., :3], flow, border="edge"),
+        "warp, NaN and infinite flow": call(marking_nans, x[..., :3]),
         "warp, cubic": call(jax_dcn.warp, x, flow, interpolation="cubic"),
         "warp, B-spline": call(jax_dcn.warp, x, flow, interpolation="bspline", fill_value=2),
         "correlate": call(jax_dcn.correlate, x, normal(2, 100, 64), low, window=5),

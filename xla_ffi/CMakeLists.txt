@@ -56,6 +56,11 @@ set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# CXXFLAGS and LDFLAGS may ask for fast maths. Compiled so, the kernels would not see a NaN. Linked
+# so, a module would flush subnormals to zero in the whole process. The last flags on a line win, and
+# only another -O undoes -Ofast.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fno-fast-math>)
+link_libraries(-fno-fast-math -fno-unsafe-math-optimizations -O2)
 include_directories(.)
 include_directories(SYSTEM "${jaxlib_path}/include")
 

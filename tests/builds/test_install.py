@@ -135,6 +135,21 @@ def test_a_wheel_with_no_nvcc(environment, sdist, tmp_path):
     assert "no nvcc was found" in environment.says_of("cuda")
 
 
+EXACT = """
+import sys, numpy as np, jax_dcn
+assert sys.float_info.min / 2 > 0
+points = np.float32([[np.nan, 1], [np.inf, 1], [0.5, 1]])
+found = jax_dcn.sample_points(np.ones((3, 3, 1), np.float32), points, implementation="ffi")
+np.testing.assert_array_equal(found.ravel(), [np.nan, 0, 1])
+"""
+
+
+def test_flags_for_fast_maths_change_no_result(environment, sdist, tmp_path):
+    flags = {"CXXFLAGS": "-O1 -ffast-math", "LDFLAGS": "-Ofast -funsafe-math-optimizations"}
+    assert install_wheel(environment, sdist, tmp_path, **flags) == ["_cpu_kernels"]
+    environment.python("-c", EXACT)
+
+
 def test_a_wheel_with_a_toolkit_on_path(environment, sdist, tmp_path):
     built = install_wheel(environment, sdist, tmp_path, NO_CPU, compilers="nvcc")
     assert built == ["_cuda_kernels"]

@@ -59,6 +59,17 @@ def test_a_wrong_gradient_fails(report, monkeypatch, factor):
     assert "MISMATCH" in text
 
 
+def test_kernels_that_do_not_see_a_nan_fail(report, monkeypatch):
+    solve = Compiled.solve
+
+    def blind(backend, problem):
+        return {role: jax.numpy.nan_to_num(a) for role, a in solve(backend, problem).items()}
+
+    assert report("warp, NaN and infinite flow")[0]
+    monkeypatch.setattr(Compiled, "solve", blind)
+    assert "MISMATCH" in report("warp, NaN and infinite flow")[1]
+
+
 def test_reproducible_runs_that_differ_in_their_last_bits_fail(report, monkeypatch):
     train = _selfcheck._train
 
