@@ -76,6 +76,14 @@ def float_array(name: str, value: Any) -> jax.Array:
     return array
 
 
+def take(x: jax.Array, index: Any, axis: int) -> jax.Array:
+    """`jnp.take`, which would refuse a symbolic size that might be zero, such as `w // 2`."""
+    if not is_static(size := x.shape[axis]):
+        missing = jax.core.max_dim(size, 1) - size
+        x = jnp.pad(x, [(0, missing if other == axis else 0) for other in range(x.ndim)])
+    return jnp.take(x, index, axis, mode="clip")
+
+
 def promoted_dtype(*arrays: jax.Array) -> np.dtype:
     """By JAX's standard promotion, even where the user has chosen the strict one."""
     with jax.numpy_dtype_promotion("standard"):

@@ -144,7 +144,7 @@ def _extended(x: jax.Array, axis: int, rule: str, fill: Any, first: Any, count: 
         index = folded(cells + 1, size + 2, "reflect")[0] - 1
     else:
         index = folded(cells, size, rule)[0]
-    pixels = jnp.take(x, index, axis, mode="clip")
+    pixels = operands.take(x, index, axis)
     if rule not in ("zeros", "odd"):
         return pixels
     others = [other for other in range(x.ndim) if other != axis]

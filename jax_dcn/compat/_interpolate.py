@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_dcn._checks.arguments import check_result_size, integer, is_sequence, one_of
-from jax_dcn._checks.operands import as_array, float_array
+from jax_dcn._checks.operands import as_array, float_array, take
 from jax_dcn._core.mesh import on_any_mesh
 from jax_dcn._static.sizes import MAX_EXTENT, is_static, wide_dtype
 from jax_dcn.compat._sampling import _flag
@@ -47,7 +47,8 @@ def torch_interpolate(
     """`torch.nn.functional.interpolate` in its nearest, linear and cubic modes.
 
     Args:
-        input: `(N, C, *space)`, with 1, 2 or 3 spatial axes. The nearest modes take any dtype.
+        input: `(N, C, *space)`, with 1, 2 or 3 spatial axes. The nearest modes take any dtype,
+            and `"bilinear"` and `"bicubic"` take uint8 too.
         size: The spatial size of the result: one int, or one for each axis.
         scale_factor: In place of `size`, what to multiply the sizes by before rounding them down.
             As in PyTorch, it also spaces the samples, unless the corners are aligned.
@@ -78,7 +79,9 @@ def torch_interpolate(
         )
     one_of("mode", mode, _MODES)
     nearest = mode in _NEAREST_MODES
-    x = (as_array if nearest and hasattr(input, "dtype") else float_array)("input", input)
+    has_bytes = mode in ("bilinear", "bicubic") and getattr(input, "dtype", None) == np.uint8
+    takes_any = has_bytes or (nearest and hasattr(input, "dtype"))
+    x = (as_array if takes_any else float_array)("input", input)
     space = _checked_space(x.shape, mode)
     if nearest and align_corners is not None:
         raise ValueError(f"align_corners is {align_corners!r}; mode {mode!r} takes only None.")
@@ -92,7 +95,41 @@ def torch_interpolate(
             raise ValueError("recompute_scale_factor is True, which needs scale_factor, not size.")
         scales = [None] * len(space)
     static = tuple(sizes), tuple(scales), mode, aligned
-    return on_any_mesh(lambda x: _interpolate(x, *static), 2)(x)
+    if has_bytes and not is_static(*space, *sizes):
+        raise ValueError(
+            f"input is uint8 and mode is {mode!r}, so the sizes {space} and {tuple(sizes)} cannot "
+            "be symbolic. Convert it with input.astype(jnp.float32)."
+        )
+    resize = _interpolate_bytes if has_bytes else _interpolate
+    return on_any_mesh(lambda x: resize(x, *static), 2)(x)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _interpolate_bytes(
+    x: jax.Array, sizes: tuple[int, ...], scales: tuple[float | None, ...], mode: str, aligned: bool
+) -> jax.Array:
+    """As PyTorch does on a CPU: in fixed point, and rounding to bytes after each axis."""
+    make_taps = _cubic_taps if mode == "bicubic" else _linear_taps
+    for axis in (3, 2):
+        if (old := x.shape[axis]) != (new := sizes[axis - 2]):
+            taps = make_taps(old, new, scales[axis - 2], aligned, np.dtype(np.float64))
+            taps, bits = _in_fixed_point(taps)
+            total = _weighted_sum(x.astype(np.int32), taps, axis) + (1 << bits - 1)
+            x = jnp.clip(total // (1 << bits), 0, 255).astype(np.uint8)
+    return x
+
+
+def _in_fixed_point(taps: _Taps) -> tuple[_Taps, int]:
+    """Integer weights, with as many bits after the point as an int16 allows, and that number."""
+    weights, largest = np.array(taps.weights), taps.weights[0].max()
+    for tap in range(1, len(weights)):  # Taps that read the same pixel are rounded as one.
+        repeats = taps.pixels[tap] == taps.pixels[tap - 1]
+        weights[tap] += weights[tap - 1] * repeats
+        weights[tap - 1] *= ~repeats
+        largest = max(largest, weights[tap].max())
+    bits = next(bits for bits in range(22) if int(largest * 2 ** (bits + 1) + 0.5) >= 2**15)
+    rounded = np.trunc(weights * 2**bits + np.copysign(0.5, weights))
+    return _Taps(taps.pixels, rounded.astype(np.int32)), bits
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
@@ -251,7 +288,7 @@ def _weighted_sum(x: jax.Array, taps: _Taps, axis: int, has_spares: bool = False
 
     def term(pixels: Any, weights: Any) -> jax.Array:
         # A spare entry reads the last pixel, which may be a NaN, so a weight of 0 cannot drop it.
-        read = jnp.take(x, pixels % x.shape[axis] if has_spares else pixels, axis, mode="clip")
+        read = take(x, pixels % x.shape[axis] if has_spares else pixels, axis)
         if has_spares:
             read = jnp.where(jnp.expand_dims(pixels >= 0, others), read, 0)
         return read * jnp.expand_dims(weights.astype(x.dtype), others)
@@ -274,7 +311,7 @@ def _resize(x: jax.Array, taps: dict[int, _Taps]) -> jax.Array:
         y = x
         for axis in reversed(taps):
             if len(taps[axis].pixels) == 1:
-                y = jnp.take(y, taps[axis].pixels[0], axis, mode="clip")
+                y = take(y, taps[axis].pixels[0], axis)
             else:
                 y = _weighted_sum(y.astype(wide), taps[axis], axis)
         return y.astype(x.dtype)

@@ -45,6 +45,21 @@ def test_nearest_copies_labels_exactly(labels):
     assert_array_equal(found[0, 0], labels.repeat(3), strict=True)
 
 
+# What PyTorch 2.14.1 gives on a CPU. Rounding its results in float64 would change several entries.
+BYTES = {
+    "bilinear": [0, 37, 133, 215, 221, 50, 48, 101, 138, 106, 74, 93, 122, 106, 28, 64, 157, 189],
+    "bicubic": [0, 19, 141, 241, 236, 55, 25, 89, 146, 104, 82, 91, 127, 99, 1, 54, 170, 226],
+}
+
+
+@pytest.mark.parametrize("mode", BYTES)
+def test_bytes_are_rounded_as_in_pytorch(mode):
+    x = np.uint8(np.arange(12) ** 2 * 53 % 256).reshape(1, 1, 3, 4)
+    with jax.numpy_dtype_promotion("strict"):
+        found = torch_interpolate(x, (4, 5), mode=mode)
+    assert_array_equal(found.ravel()[:18], np.uint8(BYTES[mode]), strict=True)
+
+
 def test_a_nan_reaches_only_its_neighbours():
     def nans(x, cotangent):
         found = run(torch_interpolate, {"input": x}, {"size": 3, "mode": "linear"}, cotangent)
