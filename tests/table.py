@@ -10,6 +10,8 @@ import jax
 import numpy as np
 import pytest
 
+from jax_dcn._backends import select
+from jax_dcn._backends.kernels.base import Compiled
 from tests.cases import (
     Attention,
     Boxes,
@@ -57,6 +59,32 @@ def each_row(*names, marks=()):
     return pytest.mark.parametrize("case", rows)
 
 
+def _is_left_to_jnp(problem, implementation):
+    """Whether docs/semantics.md lists the call among those that the kernels need not take."""
+    moves = sum(not {"offsets", "boxes"}.isdisjoint(tangents) for tangents in problem.directions)
+    if moves > (0 if problem.spec.is_separable else 1):
+        return True
+    is_half = problem.operands["x"].dtype.itemsize == 2
+    return implementation == "ffi" and is_half and problem.must_not_copy_x
+
+
+def check_back_ends(implementation, monkeypatch):
+    """A fixture that fails a test which lowered nothing, or ran on a back end not meant for it."""
+    choose, chosen = select.choose, []
+
+    def checked(platform, problem):
+        chosen.append(backend := choose(platform, problem))
+        if implementation in ("jnp", "tpu_host"):
+            assert not isinstance(backend, Compiled)
+        else:
+            assert isinstance(backend, Compiled) or _is_left_to_jnp(problem, implementation)
+        return backend
+
+    monkeypatch.setattr(select, "choose", checked)
+    yield
+    assert chosen
+
+
 def position_names(operands):
     return [name for name in operands if name in ("offsets", "boxes")]
 
@@ -81,22 +109,33 @@ def draws(case, count=1):
         yield operands | {"offsets": offsets}
 
 
-def sized(case, *, side, channels, positions=None, **changes):
-    """The row on images of `side` x `side`, with a position for each pixel or only so many."""
-    changes |= {"space": (side, side), "channels": channels, "seed": None}
+def sized(case, *, side, channels, rows=None, positions=None, **changes):
+    """The row on images of `rows` x `side`, with a position for each pixel or only so many."""
+    rows = rows or side
+    changes |= {"space": (rows, side), "channels": channels, "seed": None}
     changes |= {"offset_groups": min(channels, 2), "features": channels}
     changes["feature_groups"] = min(case.feature_groups, channels)
-    count = positions or side * side
+    count = positions or rows * side
     if isinstance(case, Attention):
-        changes["shapes"] = ((side, side), (side // 2, side // 2))
+        changes["shapes"] = ((rows, side), (-(-rows // 2), side // 2))
     if isinstance(case, Boxes):
         return case.but(count=-(-count // math.prod(case.taps)), **changes)
     if isinstance(case, Points):
         return case.but(queries=count, **changes)
-    return case.but(strides=side // math.isqrt(count), **changes)
+    return case.but(strides=math.isqrt(rows * side // count), **changes)
 
 
-def shapes_of(case):
-    """The operands and the cotangent, without their values."""
+def shapes_of(case, mixed=False):
+    """The operands and the cotangent, without their values.
+
+    If `mixed`, all but x are float32, and so is the result of a row that has a kernel or queries.
+    """
     arrays = case.operands(), case.cotangent()
+    if mixed:
+        wide = case.but(dtype="float32")
+        is_promoted = not {"kernel", "queries"}.isdisjoint(arrays[0])
+        arrays = (
+            wide.operands() | {"x": arrays[0]["x"]},
+            (wide if is_promoted else case).cotangent(),
+        )
     return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arrays)

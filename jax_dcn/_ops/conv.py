@@ -62,8 +62,8 @@ def deform_conv(
         implementation: `"ffi"` for the platform's compiled kernels; `"jnp"`; `"auto"` for the
             kernels wherever they load, and otherwise jnp; or `None` for `default_implementation` if
             one is set, else CUDA on an NVIDIA GPU and jnp elsewhere.
-        workspace_bytes: Bounds the memory of the samples that are held at once, to 64 MiB by
-            default. It changes results by rounding only.
+        workspace_bytes: Bounds the memory of the samples that are held at once, by default to
+            256 MiB on a GPU and 64 MiB elsewhere. It changes results by rounding only.
         reproducible: Makes gradients bit-identical from run to run on one device.
 
     Returns:

@@ -114,9 +114,16 @@ def _evaluate(spec: Spec, batch_rank: int, arrays: Arrays) -> jax.Array:
     spec = dataclasses.replace(spec, grid=pixels, interpolation="nearest")
     found = sample_products(spec, batch_rank, arrays | {"offsets": cells})
     found = found.reshape(*found.shape[:-1], *wider)
-    fractions = jnp.where(abs(points) >= MAX_EXTENT, 0, points - cells).astype(found.dtype)
-    fractions = fractions.reshape(*points.shape[:-3], *(1,) * grid.rank, grid.rank)
-    weights = corner_weights([fractions[..., axis] for axis in range(grid.rank)])
+
+    def fraction(line: jax.Array) -> jax.Array:
+        # With the choice made for every entry, XLA's gradient holds an array of the result's size
+        # for each axis, and not for each corner.
+        line = line.reshape(*points.shape[:-3], *(1,) * grid.rank)
+        part = (line - jnp.floor(line)).astype(found.dtype)
+        part = jnp.broadcast_to(part, (*found.shape[: -grid.rank], *grid.taps))
+        return jnp.where(abs(line) >= MAX_EXTENT, 0, part)
+
+    weights = corner_weights(list(map(fraction, jnp.unstack(points, axis=-1))))
     terms = (
         weight * found[..., *(slice(s, s + n) for s, n in zip(sides, grid.taps, strict=True))]
         for weight, sides in zip(weights, itertools.product((0, 1), repeat=grid.rank), strict=True)

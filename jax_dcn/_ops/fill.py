@@ -71,10 +71,12 @@ def _outside(spec: Spec, offsets: jax.Array) -> tuple[Any, Any]:
     grid = spec.grid
     outside: Any = 0.0
     is_inside: Any = True
-    for axis, border in enumerate(spec.borders):
+    for axis, (border, offset) in enumerate(
+        zip(spec.borders, jnp.unstack(offsets, axis=-1), strict=True)
+    ):
         if border not in ZERO_BORDERS:
             continue
-        offset, size = offsets[..., axis], as_int32(grid.levels[0].space[axis])
+        size = as_int32(grid.levels[0].space[axis])
         base = as_int32(-grid.pad_low[axis])
         if grid.strides[axis]:
             base += lax.broadcasted_iota(

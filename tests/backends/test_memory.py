@@ -24,7 +24,9 @@ from tests.cases import (
     Warp,
     thorough,
 )
-from tests.table import ROWS, each_row, position_names, shapes_of, sized
+from tests.table import ROWS, SHARED, check_back_ends, each_row, position_names, shapes_of, sized
+
+on_its_back_end = pytest.fixture(check_back_ends)
 
 MIB = 1 << 20
 LARGE = Case(batch=1, space=(256, 256), taps=(7, 7), padding=3, channels=64, features=256)
@@ -102,6 +104,26 @@ HARD = {
     "attention": lambda: trained(
         attention, like(2, 8400, 256), like(2, 8400, 8, 12, 2), like(2, 8400, 8, 12)
     ),
+    "one image for many fields": lambda: trained(
+        lambda *arrays: jax_dcn.deform_conv_transpose(*arrays, output_shape=(64, 64)),
+        like(1, 64, 64, 512),
+        like(1, 1, 1, 512),
+        like(128, 64, 64, 1, 1, 2),
+    ),
+    "shared values": lambda: trained(
+        lambda *arrays: jax_dcn.splat_points(*arrays, output_shape=(32, 32)),
+        like(1, 100_000, 32),
+        like(64, 100_000, 2),
+    ),
+    "shared queries": lambda: trained(
+        lambda *arrays: jax_dcn.correlate(*arrays, window=7),
+        like(200, 16, 16, 128),
+        like(1, 1024, 128),
+        like(200, 1024, 2),
+    ),
+    "a volume with a cval": lambda: trained(
+        lambda x, at: map_coordinates(x, at, 1, cval=1), like(200, 200, 200), like(3, 200, 200, 200)
+    ),
     "cubic": lambda: trained(
         lambda x, flow: jax_dcn.warp(x, flow, interpolation="cubic"),
         like(96, 96, 96, 1),
@@ -148,11 +170,13 @@ IN_CI = {
     ("training", "1 channel", "bfloat16"),
     ("loss", "many samples", "float32"),
     ("jvp", "32 channels", "float32"),
+    ("forward", "a short axis", "mixed"),
 }
 SIZES = {
     "1 channel": {"side": 512, "channels": 1},
     "32 channels": {"side": 128, "channels": 32},
     "many samples": {"side": 32, "channels": 16, "positions": 2**16},
+    "a short axis": {"rows": 1, "side": 2**16, "channels": 8},
 }
 
 
@@ -161,24 +185,62 @@ SIZES = {
     ("mode", "size", "dtype"),
     [
         (pytest.param if chosen in IN_CI else thorough)(*chosen)
-        for chosen in itertools.product(MODES, SIZES, ("float32", "bfloat16"))
+        for chosen in itertools.product(MODES, SIZES, ("float32", "bfloat16", "mixed"))
     ],
 )
-@pytest.mark.only("jnp", "cuda_host")
-def test_every_row_keeps_the_bound(implementation, case, mode, size, dtype):
+@pytest.mark.only("jnp", "ffi", "cuda_host")
+def test_every_row_keeps_the_bound(on_its_back_end, case, mode, size, dtype):
     sizes = dict(SIZES[size])
     if "positions" in sizes and (case.operator == "warp" or not isinstance(case, Points | Boxes)):
         sizes = {"side": 256, "channels": 4}  # It has a position for each pixel at most.
-    case = sized(case, **sizes, dtype=dtype, field_dtype="float32", workspace_bytes=4 * MIB)
-    arguments = shapes_of(case)
+    sizes["dtype"] = dtype.replace("mixed", "bfloat16")
+    case = sized(case, **sizes, field_dtype="float32", workspace_bytes=4 * MIB)
+    arguments = shapes_of(case, mixed=dtype == "mixed")
     # Tangents count as operands. A loss holds the result and its cotangent, which are its own.
     most = 4 * MIB + (4 if mode in ("jvp", "hvp") else 2) * wide_bytes(arguments)
     most += 2 * wide_bytes(arguments[1]) * (mode == "loss")
-    if isinstance(case, Correlation) or getattr(case, "fill", 0):
-        most += wide_bytes(arguments)
+    if dtype != "float32" and (isinstance(case, Correlation) or getattr(case, "fill", 0)):
+        most += wide_bytes(arguments) // 3  # A CPU widens the cotangent for the blend too.
     if isinstance(case, Pyramid):  # The row makes its second map, which is an operand too.
         most += 2 * wide_bytes(arguments[0]["x"]) // 4
     assert temporaries(MODES[mode](case), *arguments) <= most
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        pytest.param(case, name, id=f"{row}-{name}")
+        for row, case in ROWS.items()
+        for name in case.operands()
+        if name not in SHARED
+    ],
+)
+@pytest.mark.parametrize("how", ["a size of 1", thorough("vmap")])
+@pytest.mark.only("ffi")  # Examples are merged before a back end is chosen.
+def test_an_operand_that_examples_share_counts_once(on_its_back_end, case, name, how):
+    """The shared operand is made the largest, so that a copy for each example would show."""
+    sizes = {"side": 32, "channels": 32 if name in ("x", "queries") else 1, "batch": 256}
+    if name == "x":  # Its other operands are then small. An adjoint's x has the positions.
+        is_dense = isinstance(case, Splat | Transposed | Warp)
+        sizes |= {"positions": 2**12, "side": 8} if case.name == "splat_points" else {}
+        sizes |= {} if is_dense else {"positions": 16}
+    if (case.name, name) == ("splat", "x"):  # It would copy x if every border were "edge".
+        sizes["border"] = ("edge", "zeros")
+    case = sized(case, **sizes, dtype="float32", workspace_bytes=MIB)
+    if how == "vmap":
+        case = case.but(batch=1)
+    operands, _ = shapes_of(case)
+    if how == "vmap":
+        axes = {other: None if other in (name, *SHARED) else 0 for other in operands}
+        operands |= {n: like(256, *operands[n].shape) for n in axes if axes[n] == 0}
+        function = jax.vmap(case.apply, (axes,))
+    else:
+        function, operands[name] = case.apply, like(1, *operands[name].shape[1:])
+    function, arguments = trained(function, operands)
+    most = bound(function, arguments, MIB)
+    if isinstance(case, Pyramid):
+        most += 2 * wide_bytes(operands["x"]) // 4
+    assert temporaries(function, *arguments) <= most
 
 
 def few_samples(case, channels, dtype):
@@ -206,8 +268,8 @@ SPARSE = [
     ("channels", "dtype"),
     [(1, "float32"), (32, "bfloat16"), thorough(1, "bfloat16"), thorough(32, "float16")],
 )
-@pytest.mark.only("jnp", "cuda_host")
-def test_a_few_samples_do_not_copy_a_huge_image(implementation, case, channels, dtype):
+@pytest.mark.only("jnp", "ffi", "cuda_host")
+def test_a_few_samples_do_not_copy_a_huge_image(on_its_back_end, case, channels, dtype):
     function, arguments = few_samples(case, channels, dtype)
     assert temporaries(function, *arguments) < MIB
 
@@ -220,6 +282,20 @@ def test_a_few_boxes_do_not_copy_a_huge_pyramid(implementation, dtype):
 
     maps = [like(side, side, 32, dtype=dtype) for side in (2048, 1024)]
     assert temporaries(pool, maps, like(10, 4), like(10, dtype="int32")) < 4 * MIB
+
+
+@pytest.mark.only("ffi")
+@pytest.mark.parametrize("mode", ["constant", thorough("nearest"), thorough("mirror")])
+@pytest.mark.parametrize(
+    ("batch", "shape", "copies"),
+    # The coefficients have three more on each side of an axis, unless that has a single pixel.
+    [(1, (2000, 2000, 3), 7), (1, (1, 2000, 2000), 3), thorough(2000, (8, 8, 8), 16)],
+    ids=str,
+)
+def test_a_spline_through_a_short_axis(on_its_back_end, batch, shape, copies, mode):
+    function = jax.vmap(lambda x, at: map_coordinates(x, at, 3, mode, cval=1))
+    x = like(batch, *shape)
+    assert temporaries(function, x, like(batch, 3, 100)) <= copies * wide_bytes(x)
 
 
 @pytest.mark.only("jnp")

@@ -13,7 +13,9 @@ import pytest
 
 import jax_dcn
 from tests.cases import Boxes, Points, Pyramid, assert_close, assert_trees_close, inner
-from tests.table import ROWS, SHARED, draws, each_row, position_names, shapes_of
+from tests.table import ROWS, SHARED, check_back_ends, draws, each_row, position_names, shapes_of
+
+on_its_back_end = pytest.fixture(check_back_ends)
 
 # A long sweep sets more, such as 100.
 SEEDS = int(os.environ.get("JAX_DCN_TEST_SEEDS", "1"))
@@ -32,7 +34,7 @@ def test_every_public_operator_has_a_row():
 
 
 @each_row()
-def test_results_and_gradients(implementation, case):
+def test_results_and_gradients(on_its_back_end, case):
     train, cotangent = case.trainer(), case.cotangent()
     for operands in draws(case, SEEDS):
         assert_trees_close(train(operands, cotangent), case.expected(operands, cotangent))
@@ -40,13 +42,13 @@ def test_results_and_gradients(implementation, case):
 
 @each_row(marks=pytest.mark.slow)
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.thorough)])
-def test_half_precision_in_tiles(implementation, case, dtype):
+def test_half_precision_in_tiles(on_its_back_end, case, dtype):
     case.but(dtype=dtype, field_dtype="float32", workspace_bytes=3000).check()
 
 
 @each_row(marks=pytest.mark.slow)
 @pytest.mark.parametrize("mapped", ["x", "offsets"])
-def test_vmap_gives_each_example_its_own_gradients(implementation, case, mapped):
+def test_vmap_gives_each_example_its_own_gradients(on_its_back_end, case, mapped):
     operands, cotangent = case.operands(), case.cotangent()
     each = [operands | {mapped: case.but(seed=seed).operands()[mapped]} for seed in range(3)]
     axes = {name: 1 if name == mapped else None for name in operands}
@@ -57,7 +59,7 @@ def test_vmap_gives_each_example_its_own_gradients(implementation, case, mapped)
 
 @each_row(marks=pytest.mark.slow)
 @pytest.mark.parametrize("shares", ["x", "all but x"])
-def test_a_batch_axis_of_size_one_is_shared(implementation, case, shares):
+def test_a_batch_axis_of_size_one_is_shared(on_its_back_end, case, shares):
     operands, cotangent = case.operands(), case.cotangent()
     names = [n for n in operands if n not in SHARED and (n == "x") == (shares == "x")]
     first = {name: operands[name][:1] for name in names}
@@ -68,7 +70,7 @@ def test_a_batch_axis_of_size_one_is_shared(implementation, case, shares):
 
 
 @each_row(marks=pytest.mark.slow)
-def test_second_derivatives_in_both_orders(implementation, case):
+def test_second_derivatives_in_both_orders(on_its_back_end, case):
     operands, cotangent = case.operands(), case.cotangent()
     direction = case.but(seed=1).operands()
 
@@ -95,7 +97,7 @@ def test_second_derivatives_in_both_orders(implementation, case):
 
 
 @each_row(marks=pytest.mark.slow)
-def test_the_gradients_agree_with_the_jvp_beside_what_is_not_finite(implementation, case):
+def test_the_gradients_agree_with_the_jvp_beside_what_is_not_finite(on_its_back_end, case):
     train, push = case.trainer(), jax.jit(lambda *both: jax.jvp(case.apply, *zip(both))[1])
 
     def finite_part(tree, like):
