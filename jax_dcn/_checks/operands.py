@@ -78,8 +78,7 @@ def float_array(name: str, value: Any) -> jax.Array:
 
 def take(x: jax.Array, index: Any, axis: int) -> jax.Array:
     """`jnp.take`, which would refuse a symbolic size that might be zero, such as `w // 2`."""
-    if not is_static(size := x.shape[axis]):
-        missing = jax.core.max_dim(size, 1) - size
+    if (missing := jax.core.max_dim(x.shape[axis], 1) - x.shape[axis]) != 0:
         x = jnp.pad(x, [(0, missing if other == axis else 0) for other in range(x.ndim)])
     return jnp.take(x, index, axis, mode="clip")
 

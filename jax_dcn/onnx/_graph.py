@@ -18,10 +18,10 @@ BOOL, INDEX = ir.DataType.BOOL, ir.DataType.INT64
 class Graph:
     """The graph that jax2onnx is building. All arithmetic runs in the dtype `wide`."""
 
-    def __init__(self, ctx: Any) -> None:
+    def __init__(self, ctx: Any, wide: np.dtype) -> None:
         self.ctx = ctx
-        self.wide = ir.DataType.DOUBLE if ctx.builder.enable_double_precision else ir.DataType.FLOAT
-        self.epsilon = float(np.finfo(self.wide.numpy()).eps)
+        self.wide = ir.DataType.from_numpy(wide)
+        self.epsilon = float(np.finfo(wide).eps)
 
     def read(self, var: Any) -> "Tensor":
         return Tensor(self, self.ctx.get_value_for_var(var), var.aval.shape)

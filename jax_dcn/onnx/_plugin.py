@@ -7,6 +7,7 @@ from jax2onnx.plugins.plugin_system import PrimitiveLeafPlugin, register_primiti
 from jax_dcn._core.lowering import flat_shape
 from jax_dcn._core.primitive import deform_p
 from jax_dcn._static.roles import kind
+from jax_dcn._static.sizes import wide_dtype
 from jax_dcn._static.term import Term
 from jax_dcn.onnx import _cubic, _deform_conv, _roi_align, _sampling, _tracing
 from jax_dcn.onnx._graph import Graph, Tensor
@@ -22,7 +23,8 @@ class DeformPlugin(PrimitiveLeafPlugin):
         return _tracing.patches()
 
     def lower(self, ctx: Any, eqn: Any) -> None:
-        term, graph = eqn.params["term"], Graph(ctx)
+        term = eqn.params["term"]
+        graph = Graph(ctx, wide_dtype(*(var.aval.dtype for var in eqn.invars)))
         _check(term, ctx.builder.opset)
         if any(0 in var.aval.shape for var in (*eqn.invars, *eqn.outvars)):
             found = [graph.constant(0.0).expand(*out.aval.shape) for out in eqn.outvars]

@@ -5,6 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+from jax.scipy import ndimage
 
 import jax_dcn
 from jax_dcn import compat
@@ -71,11 +72,13 @@ def test_no_boxes_and_bad_ones(ratio, opset):
     assert exported(x, rows[:0]).shape == (0, 4, 2, 2)
 
 
-@pytest.mark.parametrize("dtype", ["int32", "uint8", "bool"])
-def test_nearest_sampling_of_labels_is_exact(dtype):
-    x = np.random.default_rng(0).integers(2**31, size=(3, 5, 4, 2))
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int16", "uint8", "bool"])
+@pytest.mark.parametrize("fill", [0, 1])
+def test_nearest_sampling_of_labels_is_exact(dtype, fill):
+    x = np.random.default_rng(0).integers(2**32, size=(3, 5, 4, 2))
     x, flow = (x % 2 if dtype == "bool" else x).astype(dtype), normal(3, 5, 4, 2, scale=2)
     function = functools.partial(jax_dcn.warp, interpolation="nearest", border=("zeros", "wrap"))
+    function = functools.partial(function, fill_value=fill)
     np.testing.assert_array_equal(
         Exported(function, (x, flow))(x, flow), function(x, flow), strict=True
     )
@@ -94,6 +97,19 @@ def test_splatting(interpolation):
 def test_map_coordinates(order, mode):
     function = functools.partial(compat.map_coordinates, order=order, mode=mode, cval=0.5)
     check(jax.vmap(function), normal(3, 5, 4), normal(3, 2, 9, scale=3) + 2)
+
+
+def test_map_coordinates_rounds_halves_as_jax_does():
+    x, at = np.arange(7, dtype=np.float32), np.arange(0.5, 5, dtype=np.float32)[None]
+    function = functools.partial(compat.map_coordinates, order=0)
+    check(function, x, at, free=[(), ()], expected=ndimage.map_coordinates(x, at, 0))
+
+
+@pytest.mark.parametrize("border", ["zeros", "wrap"])
+def test_spline_coefficients(border):
+    check(
+        functools.partial(jax_dcn.spline_coefficients, rank=2, border=border), normal(3, 5, 60, 2)
+    )
 
 
 @pytest.mark.parametrize("channels", [2, 16], ids=["samples", "whole_pixels"])

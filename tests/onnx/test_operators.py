@@ -174,12 +174,12 @@ def test_no_queries():
 def test_other_dtypes(dtype, operator):
     case = Case(operator, dtype=dtype)
     operands = case.operands()
-    exported = Exported(
-        lambda *arrays: case.apply(dict(zip(operands, arrays, strict=True))),
-        list(operands.values()),
-        [()] * len(operands),
-        enable_double_precision=dtype == "float64",
-    )
+    with jax.enable_x64(dtype == "float64"):
+        exported = Exported(
+            lambda *arrays: case.apply(dict(zip(operands, arrays, strict=True))),
+            list(operands.values()),
+            [()] * len(operands),
+        )
     found = exported(*operands.values())
     assert found.dtype == dtype
     assert_close(found, case.expected(operands, case.cotangent())["result"])
