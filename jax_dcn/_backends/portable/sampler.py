@@ -2,8 +2,8 @@
 
 import functools
 import operator
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Collection, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +12,18 @@ from jax import lax
 
 from jax_dcn._backends.base import Problem
 from jax_dcn._backends.locate import locate, pixels_per_offset
-from jax_dcn._backends.portable.tables import BorderedTable, Table
+from jax_dcn._backends.portable.gradient import XGradient
+from jax_dcn._backends.portable.tables import BorderedTable, Samples, Table
 from jax_dcn._backends.portable.tuning import Tuning
 from jax_dcn._backends.tiled import Sampler, Tile
 from jax_dcn._geometry import corner_weights
 from jax_dcn._static.roles import Arrays
 
-T = TypeVar("T")
+_WIDE = 64  # The channels of an offset group from which locating is a small share of sampling.
 
 
-class _Samples(NamedTuple):
-    """Arrays with an entry for each sample."""
-
-    place: list[jax.Array]  # For `Table.corners`.
-    fractions: list[jax.Array]  # One for each axis.
-    mask: jax.Array | None
+def _weighted_sum(values: Iterable[jax.Array], weights: Iterable[Any]) -> jax.Array:
+    return functools.reduce(operator.add, map(operator.mul, values, weights))
 
 
 class RowSampler(Sampler):
@@ -34,12 +31,7 @@ class RowSampler(Sampler):
         super().__init__(problem)
         self.tuning, self.column_dtype = tuning, self.wide
         self.table = (BorderedTable if BorderedTable.pays(problem) else Table)(problem)
-
-    def _apart(self, compute: Callable[[], T]) -> T:
-        return self.tuning.apart(self.x, compute)
-
-    def _read(self, rows: jax.Array) -> jax.Array:
-        return self.tuning.read_rows(self.table.rows, rows, self.table.mode)
+        self.x_gradient = XGradient(self.table, tuning, problem.is_sparse)
 
     def _stage_bytes(self) -> int:
         """One position's share of an intermediate array."""
@@ -47,60 +39,68 @@ class RowSampler(Sampler):
 
     def tile_size(self) -> int:
         rank, corners = self.grid.rank, 2**self.grid.rank
-        # Backward: the cotangent, the columns, an update per corner and a product per gradient.
+        # Backward: the cotangent, the columns, an update or a product per corner, and the sums.
         stages = 2 + (corners + rank + 1 if self.is_backward else 0)
         per_sample = (4 if self.is_backward else 3) * (rank + 1) + corners
         indices = per_sample * self.taps * self.groups * self.wide.itemsize
         fitting = self.spec.budget.count(stages * self._stage_bytes() + indices)
         cached = self.tuning.cached_bytes if self.is_summed else self.tuning.column_bytes
-        return min(fitting, cached // self._stage_bytes())
+        return min(fitting, cached * self.tuning.core_pairs() // self._stage_bytes())
 
     def new_rows(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         return super().new_rows(shape, self.tuning.working_dtype(dtype))
 
-    def _locate(self, tile: Tile, order: tuple[int, int, int]) -> _Samples:
+    def _locate(self, tile: Tile, order: tuple[int, int, int]) -> Samples:
         """Arrays of shape `(T, G, K)`, transposed by `order`."""
-        located = locate(self.problem, tile, order)
-        group = np.arange(self.groups, dtype=np.int32).reshape(1, -1, 1).transpose(order)
-        fractions = [along.fraction for along in located.axes]
-        mask = None if tile.mask is None else tile.mask.astype(self.wide).transpose(order)
-        if self.spec.nearest:  # One corner, whose fractions are 0 or NaN.
-            fractions, mask = [], corner_weights(fractions, mask)[0]
-        return _Samples(self.table.place(located, group), fractions, mask)
 
-    def _all_taps(self, tile: Tile) -> _Samples:
+        def compute() -> Samples:
+            located = locate(self.problem, tile, order)
+            group = np.arange(self.groups, dtype=np.int32).reshape(1, -1, 1).transpose(order)
+            fractions = [along.fraction for along in located.axes]
+            mask = None if tile.mask is None else tile.mask.astype(self.wide).transpose(order)
+            if self.spec.nearest:  # One corner, whose fractions are 0 or NaN.
+                fractions, mask = [], corner_weights(fractions, mask)[0]
+            return self.tuning.together(Samples(self.table.place(located, group), fractions, mask))
+
+        # Locating is several times faster apart, but that takes long to compile, and only matters
+        # beside the sampling of a few channels.
+        return compute() if self.width >= _WIDE else self.tuning.apart(self.x, compute)
+
+    def _all_taps(self, tile: Tile) -> Samples:
         """Flat, in the order (position, tap, group)."""
-        return jax.tree.map(jnp.ravel, self._apart(lambda: self._locate(tile, (0, 2, 1))))
+        order = (0, 2, 1) if self.groups > 1 else (0, 1, 2)
+        return jax.tree.map(jnp.ravel, self._locate(tile, order))
 
-    def _by_tap(self, tile: Tile) -> _Samples:
+    def _by_tap(self, tile: Tile) -> Samples:
         """`(K, T * G)`."""
-        samples = self._apart(lambda: self._locate(tile, (2, 0, 1)))
-        return jax.tree.map(lambda array: lax.collapse(array, 1), samples)
+        return jax.tree.map(lambda array: lax.collapse(array, 1), self._locate(tile, (2, 0, 1)))
 
-    def _corners(self, samples: _Samples, slope_axis: int | None = None) -> list[Any]:
-        """For each corner, its rows `(samples,)` and its weights `(samples, 1)`."""
-        weights = corner_weights(samples.fractions, samples.mask, slope_axis)
+    def _read(self, samples: Samples) -> list[jax.Array]:
+        """For each corner, its pixels `(samples, C / G)`."""
         return [
-            (rows, jnp.broadcast_to(jnp.asarray(weight, self.wide), rows.shape)[:, None])
-            for rows, weight in zip(self.table.corners(samples.place), weights, strict=True)
+            self.tuning.read_rows(self.table.rows, rows, self.table.mode)
+            for rows in self.table.corners(samples.place)
         ]
 
-    def _blend(self, samples: _Samples, slope_axis: int | None = None) -> jax.Array:
-        terms = (
-            self._read(rows).astype(self.wide) * weights
-            for rows, weights in self._corners(samples, slope_axis)
-        )
-        return functools.reduce(operator.add, terms)
+    def _on_all_cores(self, samples: Samples) -> Samples:
+        first, *others = samples.place
+        return samples._replace(place=[self.tuning.on_all_cores(first), *others])
 
-    def _columns(self, samples: _Samples, size: int) -> jax.Array:
+    def _blend(self, samples: Samples) -> jax.Array:
+        pixels = (corner.astype(self.wide) for corner in self._read(self._on_all_cores(samples)))
+        weights = corner_weights(samples.fractions, samples.mask)
+        return _weighted_sum(pixels, (weight[:, None] for weight in weights))
+
+    def _columns(self, samples: Samples, size: int) -> jax.Array:
         shape = (size, self.taps, self.column_groups, self.channels // self.column_groups)
-        return jnp.moveaxis(self._apart(lambda: self._blend(samples)).reshape(shape), 2, 0)
+        columns = self.tuning.apart(self.x, lambda: self._blend(samples))
+        return jnp.moveaxis(columns.reshape(shape), 2, 0)
 
     def columns(self, tile: Tile) -> jax.Array:
         return self._columns(self._all_taps(tile), tile.size)
 
     def sums(self, tile: Tile, weights: jax.Array | None) -> jax.Array:
-        def add_tap(total: jax.Array, tap: tuple[_Samples, Any]) -> tuple[jax.Array, None]:
+        def add_tap(total: jax.Array, tap: tuple[Samples, Any]) -> tuple[jax.Array, None]:
             samples, scales = tap
             values = self._blend(samples).reshape(total.shape)
             if scales is not None:
@@ -110,8 +110,8 @@ class RowSampler(Sampler):
         zeros = jnp.zeros_like(self.x, self.wide, (tile.size, self.groups, self.width))
         return lax.collapse(lax.scan(add_tap, zeros, (self._by_tap(tile), weights))[0], 1)
 
-    def new_x_gradient(self) -> jax.Array:
-        return jnp.zeros_like(self.table.rows, self.wide)
+    def new_x_gradient(self) -> Any:
+        return self.x_gradient.zeros()
 
     def backward(
         self, tile: Tile, cotangent: jax.Array, x_gradient: Any, wanted: Collection[str]
@@ -126,6 +126,8 @@ class RowSampler(Sampler):
             samples = self._all_taps(tile)
             found["x"], fields = pull_back(x_gradient, samples)
             shape, order = (tile.size, self.taps, self.groups), (0, 2, 1)
+            if self.groups == 1:
+                shape, order = (tile.size, 1, self.taps), (0, 1, 2)
             if "columns" in wanted:
                 found["columns"] = self._columns(samples, tile.size)
         found |= jax.tree.map(lambda field: field.reshape(shape).transpose(order), fields)
@@ -136,31 +138,31 @@ class RowSampler(Sampler):
         return found
 
     def _pull_back(
-        self, wanted: Collection[str], cotangent: jax.Array, x_gradient: Any, samples: _Samples
+        self, wanted: Collection[str], cotangent: jax.Array, x_gradient: Any, samples: Samples
     ) -> tuple[Any, dict[str, Any]]:
         """The new x gradient, and the wanted gradients of the mask and of each axis's offsets."""
-
-        def against_cotangent(samples: _Samples, slope_axis: int | None = None) -> jax.Array:
-            products = self._apart(lambda: self._blend(samples, slope_axis) * cotangent)
-            # On a CPU this is several times faster than `sum`.
-            return jnp.dot(products, np.ones(self.width, self.wide), precision="highest")
-
+        samples = self._on_all_cores(samples)
         fields: dict[str, Any] = {}
-        if "mask" in wanted:
-            fields["mask"] = against_cotangent(samples._replace(mask=None))
-        if "offsets" in wanted:
-            fields["offsets"] = [against_cotangent(samples, a) for a in range(self.grid.rank)]
+        if "mask" in wanted or "offsets" in wanted:
+            # These gradients are all blends of one number for each corner: its pixel's dot product
+            # with the cotangent.
+            products = [corner.astype(self.wide) * cotangent for corner in self._read(samples)]
+            blend = functools.partial(_weighted_sum, self.tuning.row_sums(products))
+            if "mask" in wanted:
+                fields["mask"] = blend(corner_weights(samples.fractions))
+            if "offsets" in wanted:
+                weights = functools.partial(corner_weights, samples.fractions, samples.mask)
+                fields["offsets"] = [blend(weights(axis)) for axis in range(self.grid.rank)]
         if "x" in wanted:
-            for rows, weights in self._corners(samples):
-                x_gradient = self.table.add(x_gradient, rows, cotangent * weights)
+            x_gradient = self.x_gradient.add(x_gradient, samples, cotangent)
         return x_gradient, fields
 
-    def finish_x_gradient(self, x_gradient: jax.Array) -> jax.Array:
-        return self.table.to_x(x_gradient)
+    def finish_x_gradient(self, x_gradient: Any) -> jax.Array:
+        return self.x_gradient.joined(x_gradient)
 
 
 class LabelSampler(RowSampler):
     """Nearest sampling of integers or booleans, which no arithmetic may touch."""
 
     def sums(self, tile: Tile, weights: jax.Array | None) -> jax.Array:
-        return self._read(self._all_taps(tile).place[0])
+        return self._read(self._on_all_cores(self._all_taps(tile)))[0]

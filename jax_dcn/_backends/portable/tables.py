@@ -4,17 +4,26 @@ import functools
 import itertools
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_dcn._backends.base import Problem
 from jax_dcn._backends.locate import Located
-from jax_dcn._backends.portable.scatter import add_rows, as_rows
+from jax_dcn._backends.portable.scatter import as_rows
 from jax_dcn._static.roles import offset_groups
 from jax_dcn._static.sizes import is_static
 from jax_dcn._static.spec import ZERO_BORDERS
+
+
+class Samples(NamedTuple):
+    """Arrays with an entry for each sample."""
+
+    place: list[jax.Array]  # For `Table.corners`.
+    fractions: list[jax.Array]  # One for each axis, or none for nearest samples.
+    mask: jax.Array | None
 
 
 class Table:
@@ -49,8 +58,9 @@ class Table:
         """The row of each corner."""
         return place
 
-    def add(self, gradient: jax.Array, rows: jax.Array, update: jax.Array) -> jax.Array:
-        return add_rows(gradient, rows, update, self.mode)
+    def corner(self, place: list[jax.Array], sides: list[jax.Array]) -> jax.Array:
+        """The row of one corner, which has a traced side of 0 or 1 on each axis."""
+        return lax.select_n(sum(side << bit for bit, side in enumerate(sides[::-1])), *place)
 
     def to_x(self, gradient: jax.Array) -> jax.Array:
         return gradient.reshape(self.x.shape)
@@ -102,6 +112,9 @@ class BorderedTable(Table):
 
     def corners(self, place: list[jax.Array]) -> list[jax.Array]:
         return [place[0] + distance for distance in self.distances]
+
+    def corner(self, place: list[jax.Array], sides: list[jax.Array]) -> jax.Array:
+        return place[0] + sum(map(operator.mul, sides, self.steps))
 
     def to_x(self, gradient: jax.Array) -> jax.Array:
         bordered = gradient[: self.outside].reshape(self.shape)
