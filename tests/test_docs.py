@@ -108,14 +108,40 @@ def test_the_readmes_links():
         assert not anchor or anchor in anchors(ROOT / link), f"{link}#{anchor}"
 
 
-@pytest.mark.slow
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def code_on(page):
+    """All that is written as code, in blocks or within a sentence."""
+    return "\n".join(re.findall(r"```.*?```|`[^`]+`", page.read_text(), re.DOTALL))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_what_a_page_names_exists(page):
+    """Its make targets, modules, files and names. A page with no Python has no other test."""
+    code, makefile = code_on(page), (ROOT / "Makefile").read_text()
+    missing = [t for t in re.findall(r"\bmake ([a-z][\w-]+)", code) if f"\n{t}:" not in makefile]
+    folders = "benchmarks|docs|flax_examples|jax_dcn|tests|xla_ffi"
+    paths = re.findall(rf"(?<![\w/.])(?:{folders})/[\w/.*]*[\w*]", code)
+    missing += [path for path in paths if not any(ROOT.glob(path))]
+    modules = re.findall(r"-m ((?:benchmarks|flax_examples|tests)\.[\w.]+)", code)
+    missing += [m for m in modules if not (ROOT / f"{m.replace('.', '/')}.py").exists()]
+    names = set(re.findall(r"\bjax_dcn\.((?:nnx\.|linen\.|compat\.|plot\.)?[a-zA-Z]\w*)", code))
+    known = {*PUBLIC, *MODULES, "jax_dcn.onnx", "jax_dcn.torchax"}
+    missing += [name for name in names if f"jax_dcn.{name}" not in known]
+    assert missing == []
+    # These blocks need other environments, in which tests/onnx and tests/torchax run them.
+    for block in blocks(page, "py"):
+        compile(block, str(page), "exec")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     matplotlib.use("agg")
     namespace = {"__name__": "__main__"}
     with jax.enable_x64(False):
-        for block in re.findall(
-            r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
-        ):
+        for block in blocks(page, "python"):
             exec(compile(block, str(page), "exec"), namespace)

@@ -213,3 +213,26 @@ def test_a_batch_beyond_the_limit_of_one_call_is_divided(monkeypatch, shared):
     lowered = case.trainer().lower(operands | first, cotangent)
     assert re.search(r"tensor<(15x1|3x5)x", lowered.as_text())
     assert_trees_close(lowered.compile()(operands | first, cotangent), expected)
+
+
+@pytest.mark.large
+@pytest.mark.only("ffi", "cuda_host")
+def test_the_kernels_refuse_two_to_the_29_channels():
+    def last_channel(channels):
+        x = jnp.ones((1, channels), np.float32)
+        return jax_dcn.sample_points(x, np.full((1, 1), 0.25, np.float32))[0, -1].item()
+
+    assert last_channel(2**29 - 1) == 0.75
+    with pytest.raises(jax.errors.JaxRuntimeError, match="2\\^29 channels"):
+        last_channel(2**29)
+
+
+@pytest.mark.large
+@pytest.mark.only("cuda_host")
+def test_reproducible_gradients_refuse_more_cells_than_their_indices_can_number():
+    """Each odd axis that wraps has half as many again, which takes this volume past 2^31."""
+    options = {"output_shape": (861,) * 3, "border": "wrap", "reproducible": True}
+    with pytest.raises(jax.errors.JaxRuntimeError, match="exceed the limit of 2\\^31"):
+        jax_dcn.splat_points(
+            np.float32([[1]]), np.ones((1, 3), np.float32), **options
+        ).block_until_ready()
