@@ -12,11 +12,11 @@ from jax_dcn._layers.common import Params
 from jax_dcn._layers.options import AttentionOptions
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
 from jax_dcn._ops.attention import Shapes
-from jax_dcn.linen._layer import from_loaded, make_options_hashable, sower
+from jax_dcn.linen._layer import Layer, from_loaded, sower
 from jax_dcn.linen._sublayers import as_functions
 
 
-class DeformAttention(nn.Module, AttentionOptions, kw_only=True):
+class DeformAttention(Layer, AttentionOptions, kw_only=True):
     """`jax_dcn.nnx.DeformAttention` for Linen, with the same arguments and parameter tree.
 
     Examples:
@@ -29,10 +29,7 @@ class DeformAttention(nn.Module, AttentionOptions, kw_only=True):
         ['attention_weights', 'output_proj', 'sampling_offsets', 'value_proj']
     """
 
-    def __post_init__(self) -> None:
-        make_options_hashable(self)
-        forward.check(self)
-        super().__post_init__()
+    _check = staticmethod(forward.check)
 
     @nn.compact
     def __call__(

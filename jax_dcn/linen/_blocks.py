@@ -12,19 +12,15 @@ from jax_dcn._layers.blocks import checkpoint, forward
 from jax_dcn._layers.common import Params
 from jax_dcn._layers.options import V3Options, V4Options
 from jax_dcn._layers.state import Checkpoint, Ignore, Loaded, State, Written
-from jax_dcn.linen._layer import as_dtype, from_loaded, make_options_hashable, sower
+from jax_dcn.linen._layer import Layer, as_dtype, from_loaded, sower
 from jax_dcn.linen._sublayers import as_functions
 
 
-class _Block(nn.Module, kw_only=True):
+class _Block(Layer, kw_only=True):
     """What the two blocks share."""
 
     _load: ClassVar[Callable[..., Loaded]]
-
-    def __post_init__(self: Any) -> None:
-        make_options_hashable(self)
-        forward.check(self)
-        super().__post_init__()
+    _check = staticmethod(forward.check)
 
     @nn.compact
     def __call__(self: Any, x: ArrayLike) -> jax.Array:

@@ -18,7 +18,7 @@ from jax_dcn._layers.options import ConvOptions, TransposeOptions
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written, expect_params
 from jax_dcn._layers.transposed import forward as transposed
 from jax_dcn._layers.transposed.upgrade import transpose_arguments
-from jax_dcn.linen._layer import from_loaded, make_options_hashable, sower
+from jax_dcn.linen._layer import Layer, from_loaded, sower
 from jax_dcn.linen._sublayers import as_function
 
 
@@ -56,7 +56,7 @@ def _plain_features(layer: "DeformConv | DeformConvTranspose", params: Mapping[s
     return in_features
 
 
-class DeformConv(nn.Module, ConvOptions, _Positional, kw_only=True):
+class DeformConv(Layer, ConvOptions, _Positional, kw_only=True):
     """`jax_dcn.nnx.DeformConv` for Linen, with the same options and parameter tree.
 
     It needs no `context_features`, and takes metadata from the initialisers, as Linen does.
@@ -73,10 +73,7 @@ class DeformConv(nn.Module, ConvOptions, _Positional, kw_only=True):
         ['bias', 'kernel', 'predictor']
     """
 
-    def __post_init__(self) -> None:
-        make_options_hashable(self)
-        forward.check(self)
-        super().__post_init__()
+    _check = staticmethod(forward.check)
 
     @nn.compact
     def __call__(
@@ -247,7 +244,7 @@ class DeformConv(nn.Module, ConvOptions, _Positional, kw_only=True):
         return checkpoint.save(self, nn.unbox(params), prefix, style, allow_ambiguous, is_default)
 
 
-class DeformConvTranspose(nn.Module, TransposeOptions, _Positional, kw_only=True):
+class DeformConvTranspose(Layer, TransposeOptions, _Positional, kw_only=True):
     """`jax_dcn.nnx.DeformConvTranspose` for Linen, with the same options and parameter tree.
 
     It takes metadata from the initialisers, as Linen does.
@@ -264,10 +261,7 @@ class DeformConvTranspose(nn.Module, TransposeOptions, _Positional, kw_only=True
         (3, 2, 4)
     """
 
-    def __post_init__(self) -> None:
-        make_options_hashable(self)
-        transposed.check(self)
-        super().__post_init__()
+    _check = staticmethod(transposed.check)
 
     @nn.compact
     def __call__(self, x: ArrayLike, *, output_shape: Sequence[int] | None = None) -> jax.Array:

@@ -1,6 +1,7 @@
 """What every layer needs from Linen."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -11,9 +12,14 @@ from jax_dcn._layers.common import Params, Sow, sequences_as_tuples
 from jax_dcn._layers.state import Loaded
 
 
-def make_options_hashable(layer: Any) -> None:
-    for name, value in sequences_as_tuples(layer).items():
-        setattr(layer, name, value)
+class Layer(nn.Module, kw_only=True):
+    _check: ClassVar[Callable[..., None]]
+
+    def __post_init__(self: Any) -> None:
+        for name, value in sequences_as_tuples(self).items():
+            setattr(self, name, value)
+        self._check(self)
+        super().__post_init__()
 
 
 def sower(layer: nn.Module) -> Sow:

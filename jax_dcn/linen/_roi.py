@@ -12,11 +12,11 @@ from jax_dcn._layers.common import Params, Prediction
 from jax_dcn._layers.options import PoolOptions
 from jax_dcn._layers.roi import checkpoint, forward
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
-from jax_dcn.linen._layer import from_loaded, make_options_hashable, sower
+from jax_dcn.linen._layer import Layer, from_loaded, sower
 from jax_dcn.linen._sublayers import as_functions
 
 
-class DeformRoIPool(nn.Module, PoolOptions, kw_only=True):
+class DeformRoIPool(Layer, PoolOptions, kw_only=True):
     """`jax_dcn.nnx.DeformRoIPool` for Linen, with the same arguments and parameter tree.
 
     Examples:
@@ -29,10 +29,7 @@ class DeformRoIPool(nn.Module, PoolOptions, kw_only=True):
         ['offset_head', 'offset_hidden_0', 'offset_hidden_1']
     """
 
-    def __post_init__(self) -> None:
-        make_options_hashable(self)
-        forward.check(self)
-        super().__post_init__()
+    _check = staticmethod(forward.check)
 
     @nn.compact
     def __call__(self, x: ArrayLike, boxes: ArrayLike) -> jax.Array:

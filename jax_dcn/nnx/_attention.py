@@ -2,28 +2,21 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
-from flax import nnx
 from jax.typing import ArrayLike
 
 from jax_dcn._layers.attention import checkpoint, forward
 from jax_dcn._layers.options import AttentionOptions
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
 from jax_dcn._ops.attention import Shapes
-from jax_dcn.nnx._layer import (
-    forget_initialisers,
-    from_loaded,
-    make_options_hashable,
-    plain_params,
-    sower,
-)
-from jax_dcn.nnx._sublayers import as_functions, build_all
+from jax_dcn.nnx._layer import Layer, from_loaded, plain_params, sower
+from jax_dcn.nnx._sublayers import as_functions
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class DeformAttention(nnx.Module, AttentionOptions):
+class DeformAttention(Layer, AttentionOptions):
     """Multi-scale deformable attention: each query predicts where to read, and with what weights.
 
     Args:
@@ -60,13 +53,7 @@ class DeformAttention(nnx.Module, AttentionOptions):
         (16, 32)
     """
 
-    rngs: dataclasses.InitVar[nnx.Rngs]
-
-    def __post_init__(self, rngs: nnx.Rngs) -> None:
-        make_options_hashable(self)
-        forward.check(self)
-        build_all(self, forward.sublayers(self), rngs)
-        forget_initialisers(self)
+    _forward: ClassVar = forward
 
     def __call__(
         self,

@@ -11,28 +11,16 @@ from jax.typing import ArrayLike
 from jax_dcn._layers.blocks import checkpoint, forward
 from jax_dcn._layers.options import V3Options, V4Options
 from jax_dcn._layers.state import Checkpoint, Ignore, Loaded, State, Written
-from jax_dcn.nnx._layer import (
-    forget_initialisers,
-    from_loaded,
-    make_options_hashable,
-    plain_params,
-    sower,
-)
-from jax_dcn.nnx._sublayers import as_functions, build_all
+from jax_dcn.nnx._layer import Layer, from_loaded, plain_params, sower
+from jax_dcn.nnx._sublayers import as_functions
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class _Block(nnx.Module):
+class _Block(Layer):
     """What the two blocks share."""
 
     _load: ClassVar[Callable[..., Loaded]]
-    rngs: dataclasses.InitVar[nnx.Rngs]
-
-    def __post_init__(self: Any, rngs: nnx.Rngs) -> None:
-        make_options_hashable(self)
-        forward.check(self)
-        build_all(self, forward.sublayers(self), rngs)
-        forget_initialisers(self)
+    _forward: ClassVar = forward
 
     def __call__(self: Any, x: ArrayLike) -> jax.Array:
         """Projects `x`, sums samples of it, and projects again.

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 from flax import nnx
@@ -16,14 +16,12 @@ from jax_dcn._layers.conv.kernel import kernel_shape
 from jax_dcn._layers.conv.upgrade import conv_arguments, upgraded
 from jax_dcn._layers.options import ConvOptions, Function, TransposeOptions
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
-from jax_dcn._layers.sublayers import Sublayer
 from jax_dcn._layers.transposed import forward as transposed
 from jax_dcn._layers.transposed.upgrade import transpose_arguments
 from jax_dcn.nnx._layer import (
+    Layer,
     assign,
-    forget_initialisers,
     from_loaded,
-    make_options_hashable,
     plain_params,
     sower,
 )
@@ -32,23 +30,43 @@ from jax_dcn.nnx._sublayers import as_function, build
 _Metadata = Mapping[str, Any] | None
 
 
-def _kernel_and_bias(
-    layer: "DeformConv | DeformConvTranspose",
-    kernel_metadata: _Metadata,
-    bias_metadata: _Metadata,
-    rngs: nnx.Rngs,
-) -> tuple[nnx.Param[jax.Array], nnx.Param[jax.Array] | None]:
-    shape = kernel_shape(layer, layer.in_features, layer.out_features)
-    values = layer.kernel_init(rngs.params(), shape, layer.param_dtype)
-    kernel = nnx.Param(values, **(kernel_metadata or {}))
-    if not layer.use_bias:
-        return kernel, nnx.data(None)
-    values = layer.bias_init(rngs.params(), (layer.out_features,), layer.param_dtype)
-    return kernel, nnx.Param(values, **(bias_metadata or {}))
+@dataclasses.dataclass(eq=False, repr=False)
+class _Convolution(Layer):
+    """What the convolution and its transpose share."""
 
+    in_features: int
+    out_features: int
+    kernel_size: Sequence[int]
+    strides: PerAxis | None = 1
+    _: dataclasses.KW_ONLY
+    kernel_metadata: dataclasses.InitVar[_Metadata] = None
+    bias_metadata: dataclasses.InitVar[_Metadata] = None
 
-def _default(layer: "DeformConv | DeformConvTranspose", sublayer: Sublayer) -> Function | None:
-    return as_function(layer, "predictor", sublayer) if layer._has_default_predictor else None
+    def _build(self: Any, rngs: nnx.Rngs, *metadata: _Metadata) -> None:
+        def param(initialiser: Any, shape: tuple[int, ...], given: _Metadata) -> nnx.Param:
+            return nnx.Param(initialiser(rngs.params(), shape, self.param_dtype), **(given or {}))
+
+        shape = kernel_shape(self, self.in_features, self.out_features)
+        self.kernel = param(self.kernel_init, shape, metadata[0])
+        shape = (self.out_features,)
+        self.bias = param(self.bias_init, shape, metadata[1]) if self.use_bias else nnx.data(None)
+        self._has_default_predictor = self.predictor is None
+        default = self._forward.default_predictor(self, self._predictor_inputs)
+        if self._has_default_predictor:
+            self.predictor = nnx.data(build(default, rngs))
+
+    @property
+    def _predictor_inputs(self) -> int:
+        given = getattr(self, "context_features", None)
+        return self.in_features if given is None else integer("context_features", given, 0)
+
+    def _default_predictor(self: Any) -> Function | None:
+        if not self._has_default_predictor:
+            return None
+        return as_function(self, "predictor", self._forward.default_predictor(self))
+
+    def _weights(self: Any) -> tuple[jax.Array, jax.Array | None]:
+        return self.kernel[...], None if self.bias is None else self.bias[...]
 
 
 def _from_conv(kind: Any, conv: Any, arguments: Arguments, rngs: nnx.Rngs) -> Any:
@@ -63,8 +81,8 @@ def _from_conv(kind: Any, conv: Any, arguments: Arguments, rngs: nnx.Rngs) -> An
     return layer
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class DeformConv(nnx.Module, ConvOptions):
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class DeformConv(_Convolution, ConvOptions):
     """A deformable convolution that predicts its own offsets and mask, in 1D, 2D or 3D.
 
     In the shapes, D counts the spatial axes, K the kernel's taps, and G the offset groups.
@@ -115,32 +133,8 @@ class DeformConv(nnx.Module, ConvOptions):
         ((3, 3, 8, 4), (3, 3, 8, 54))
     """
 
-    in_features: int
-    out_features: int
-    kernel_size: Sequence[int]
-    strides: PerAxis | None = 1
-    _: dataclasses.KW_ONLY
     context_features: int | None = None
-    kernel_metadata: dataclasses.InitVar[_Metadata] = None
-    bias_metadata: dataclasses.InitVar[_Metadata] = None
-    rngs: dataclasses.InitVar[nnx.Rngs]
-
-    def __post_init__(
-        self, kernel_metadata: _Metadata, bias_metadata: _Metadata, rngs: nnx.Rngs
-    ) -> None:
-        make_options_hashable(self)
-        forward.check(self)
-        self.kernel, self.bias = _kernel_and_bias(self, kernel_metadata, bias_metadata, rngs)
-        self._has_default_predictor = self.predictor is None
-        default = forward.default_predictor(self, self._predictor_inputs)
-        if self._has_default_predictor:
-            self.predictor = nnx.data(build(default, rngs))
-        forget_initialisers(self)
-
-    @property
-    def _predictor_inputs(self) -> int:
-        given = self.context_features
-        return self.in_features if given is None else integer("context_features", given, 0)
+    _forward: ClassVar = forward
 
     def __call__(
         self, x: ArrayLike, context: ArrayLike | None = None, base_offsets: ArrayLike | None = None
@@ -163,8 +157,7 @@ class DeformConv(nnx.Module, ConvOptions):
             >>> DeformConv(2, 4, (3,), rngs=nnx.Rngs(0))(jnp.ones((1, 5, 2))).shape
             (1, 5, 4)
         """
-        prediction = self.predict(x, context)
-        kernel, bias = self.kernel[...], None if self.bias is None else self.bias[...]
+        prediction, (kernel, bias) = self.predict(x, context), self._weights()
         return forward.convolve(self, x, kernel, bias, prediction, base_offsets, sower(self))
 
     def predict(self, x: ArrayLike, context: ArrayLike | None = None) -> Prediction:
@@ -193,7 +186,7 @@ class DeformConv(nnx.Module, ConvOptions):
             context = window.feature_map(self, "context", context, channels)
         elif channels is not None:
             raise ValueError(f"This layer has context_features={channels}: pass layer(x, context).")
-        return forward.predict(self, _default(self, forward.default_predictor(self)), x, context)
+        return forward.predict(self, self._default_predictor(), x, context)
 
     @classmethod
     def from_conv(cls, conv: nnx.Conv, *, rngs: nnx.Rngs, **options: Any) -> Self:
@@ -285,7 +278,7 @@ class DeformConv(nnx.Module, ConvOptions):
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class DeformConvTranspose(nnx.Module, TransposeOptions):
+class DeformConvTranspose(_Convolution, TransposeOptions):
     """A transposed deformable convolution that predicts its own offsets and mask, in 1D to 3D.
 
     In the shapes, D counts the spatial axes, K the kernel's taps, and G the offset groups.
@@ -329,26 +322,7 @@ class DeformConvTranspose(nnx.Module, TransposeOptions):
         (2, 2, 8, 4)
     """
 
-    in_features: int
-    out_features: int
-    kernel_size: Sequence[int]
-    strides: PerAxis | None = 1
-    _: dataclasses.KW_ONLY
-    kernel_metadata: dataclasses.InitVar[_Metadata] = None
-    bias_metadata: dataclasses.InitVar[_Metadata] = None
-    rngs: dataclasses.InitVar[nnx.Rngs]
-
-    def __post_init__(
-        self, kernel_metadata: _Metadata, bias_metadata: _Metadata, rngs: nnx.Rngs
-    ) -> None:
-        make_options_hashable(self)
-        transposed.check(self)
-        self.kernel, self.bias = _kernel_and_bias(self, kernel_metadata, bias_metadata, rngs)
-        self._has_default_predictor = self.predictor is None
-        default = transposed.default_predictor(self, self.in_features)
-        if self._has_default_predictor:
-            self.predictor = nnx.data(build(default, rngs))
-        forget_initialisers(self)
+    _forward: ClassVar = transposed
 
     def __call__(self, x: ArrayLike, *, output_shape: Sequence[int] | None = None) -> jax.Array:
         """Predicts the offsets and the mask, and spreads `x` with them.
@@ -368,8 +342,7 @@ class DeformConvTranspose(nnx.Module, TransposeOptions):
             >>> DeformConvTranspose(2, 4, (3,), 2, rngs=nnx.Rngs(0))(jnp.ones((1, 5, 2))).shape
             (1, 10, 4)
         """
-        prediction = self.predict(x)
-        kernel, bias = self.kernel[...], None if self.bias is None else self.bias[...]
+        prediction, (kernel, bias) = self.predict(x), self._weights()
         return transposed.convolve(self, x, kernel, bias, prediction, output_shape, sower(self))
 
     def predict(self, x: ArrayLike) -> Prediction:
@@ -390,7 +363,7 @@ class DeformConvTranspose(nnx.Module, TransposeOptions):
             (1, 5, 1, 3, 1)
         """
         x = window.feature_map(self, "x", x, self.in_features)
-        return transposed.predict(self, _default(self, transposed.default_predictor(self)), x)
+        return transposed.predict(self, self._default_predictor(), x)
 
     @classmethod
     def from_conv(cls, conv: nnx.ConvTranspose, *, rngs: nnx.Rngs, **options: Any) -> Self:

@@ -1,7 +1,8 @@
 """What every layer needs from NNX."""
 
+import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +11,29 @@ from flax import nnx
 from jax_dcn._layers.common import Params, Sow, sequences_as_tuples
 from jax_dcn._layers.state import Loaded
 from jax_dcn._layers.sublayers import Sublayers
-from jax_dcn.nnx._sublayers import is_plain
+from jax_dcn.nnx._sublayers import build_all, is_plain
 
 _Layer = TypeVar("_Layer", bound=nnx.Module)
 
 
-def make_options_hashable(layer: Any) -> None:
-    for name, value in sequences_as_tuples(layer).items():
-        setattr(layer, name, nnx.static(value))
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class Layer(nnx.Module):
+    # The module of `_layers` that checks this layer's options and describes its sublayers.
+    _forward: ClassVar[Any]
+    rngs: dataclasses.InitVar[nnx.Rngs]
 
+    def __post_init__(self: Any, rngs: nnx.Rngs, *further: Any) -> None:
+        for name, value in sequences_as_tuples(self).items():
+            setattr(self, name, nnx.static(value))
+        self._forward.check(self)
+        self._build(rngs, *further)
+        # Two layers that differ only in how they were initialised must have the same graph.
+        for name in vars(self).keys() & {"kernel_init", "bias_init"}:
+            setattr(self, name, None)
 
-def forget_initialisers(layer: Any) -> None:
-    """Two layers that differ only in how they were initialised must have the same graph."""
-    layer.kernel_init = layer.bias_init = None
+    def _build(self, rngs: nnx.Rngs, *further: Any) -> None:
+        """Makes the parameters. `further` holds the values of a subclass's own `InitVar`s."""
+        build_all(self, self._forward.sublayers(self), rngs)
 
 
 def sower(layer: nnx.Module) -> Sow:

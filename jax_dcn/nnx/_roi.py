@@ -1,10 +1,9 @@
 """`DeformRoIPool` for NNX."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
-from flax import nnx
 from jax.typing import ArrayLike
 
 from jax_dcn._checks.arguments import PerAxis
@@ -12,12 +11,12 @@ from jax_dcn._layers.common import Prediction
 from jax_dcn._layers.options import PoolOptions
 from jax_dcn._layers.roi import checkpoint, forward
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
-from jax_dcn.nnx._layer import from_loaded, make_options_hashable, plain_params, sower
-from jax_dcn.nnx._sublayers import as_functions, build_all
+from jax_dcn.nnx._layer import Layer, from_loaded, plain_params, sower
+from jax_dcn.nnx._sublayers import as_functions
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class DeformRoIPool(nnx.Module, PoolOptions):
+class DeformRoIPool(Layer, PoolOptions):
     """Deformable RoI pooling: pools each box, predicts an offset for each bin, and pools again.
 
     Args:
@@ -45,12 +44,7 @@ class DeformRoIPool(nnx.Module, PoolOptions):
         (5, 8)
     """
 
-    rngs: dataclasses.InitVar[nnx.Rngs]
-
-    def __post_init__(self, rngs: nnx.Rngs) -> None:
-        make_options_hashable(self)
-        forward.check(self)
-        build_all(self, forward.sublayers(self), rngs)
+    _forward: ClassVar = forward
 
     def __call__(self, x: ArrayLike, boxes: ArrayLike) -> jax.Array:
         """Pools each box, with its bins moved.
