@@ -7,6 +7,7 @@ class defines equality or a repr, which would replace those of a Flax module.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,10 @@ from jax_dcn._checks.arguments import Border, Padding, PerAxis
 from jax_dcn._static.spec import Implementation
 
 Function = Callable[[jax.Array], jax.Array]
+Modulation = Literal["sigmoid", "2sigmoid", "softmax", "identity"]
+Norm = Literal["layer", "batch"]
+Method = Literal["default", "discrete"]
+ReferenceOrder = Literal["yx", "xy"]
 
 _LECUN_NORMAL = jax.nn.initializers.lecun_normal()
 _XAVIER_UNIFORM = jax.nn.initializers.xavier_uniform()
@@ -36,7 +41,7 @@ class Options:
 
 
 class _ConvAttributes(Options):
-    """The attributes that each convolution's NNX class and Linen class declare themselves.
+    """The attributes that the convolutions of NNX and Linen declare themselves.
 
     They are not fields here, because inherited fields would precede the numbers of features.
     """
@@ -46,16 +51,14 @@ class _ConvAttributes(Options):
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class ConvOptions(_ConvAttributes):
+class _SharedConvOptions(_ConvAttributes):
     padding: Padding = "SAME"
     kernel_dilation: PerAxis | None = 1
     feature_group_count: int = 1
     use_bias: bool = True
     offset_groups: int = 1
-    modulation: str | None = "2sigmoid"
+    modulation: Modulation | None = "2sigmoid"
     max_offset: float | None = None
-    offset_clip: float | None = None
-    hidden_features: Sequence[int] = ()
     predictor: Function | None = None
     border: Border = "zeros"
     kernel_init: Initializer = _LECUN_NORMAL
@@ -63,19 +66,14 @@ class ConvOptions(_ConvAttributes):
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class TransposeOptions(_ConvAttributes):
-    padding: Padding = "SAME"
-    kernel_dilation: PerAxis | None = 1
+class ConvOptions(_SharedConvOptions):
+    offset_clip: float | None = None
+    hidden_features: Sequence[int] = ()
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class TransposeOptions(_SharedConvOptions):
     transpose_kernel: bool = False
-    feature_group_count: int = 1
-    use_bias: bool = True
-    offset_groups: int = 1
-    modulation: str | None = "2sigmoid"
-    max_offset: float | None = None
-    predictor: Function | None = None
-    border: Border = "zeros"
-    kernel_init: Initializer = _LECUN_NORMAL
-    bias_init: Initializer = zeros
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -99,7 +97,7 @@ class BlockOptions(Options):
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class V3Options(BlockOptions):
     activation: Function = _EXACT_GELU
-    norm: str = "layer"
+    norm: Norm = "layer"
     use_running_average: bool = False
 
 
@@ -115,9 +113,9 @@ class AttentionOptions(Options):
     _: dataclasses.KW_ONLY
     num_heads: int = 8
     points_per_level: Sequence[int] = (4, 4, 4, 4)
-    reference_order: str = "yx"
+    reference_order: ReferenceOrder = "yx"
     offset_scale: float = 0.5
-    method: str = "default"
+    method: Method = "default"
     use_projections: bool = True
     value_features: int | None = None
     spatial_dims: int = 2

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jax_dcn._layers.attention import checkpoint, forward
 from jax_dcn._layers.common import Params
-from jax_dcn._layers.options import AttentionOptions
+from jax_dcn._layers.options import AttentionOptions, ReferenceOrder
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
 from jax_dcn._ops.attention import Shapes
 from jax_dcn.linen._layer import Layer, from_loaded, sower
@@ -104,7 +104,7 @@ class DeformAttention(Layer, AttentionOptions, kw_only=True):
         *,
         num_heads: int,
         points_per_level: Sequence[int],
-        reference_order: str,
+        reference_order: ReferenceOrder,
         ignore: Ignore = (),
         **options: Any,
     ) -> tuple[Self, Params]:

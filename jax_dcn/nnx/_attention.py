@@ -8,7 +8,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_dcn._layers.attention import checkpoint, forward
-from jax_dcn._layers.options import AttentionOptions
+from jax_dcn._layers.options import AttentionOptions, ReferenceOrder
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
 from jax_dcn._ops.attention import Shapes
 from jax_dcn.nnx._layer import Layer, from_loaded, plain_params, sower
@@ -123,7 +123,7 @@ class DeformAttention(Layer, AttentionOptions):
         *,
         num_heads: int,
         points_per_level: Sequence[int],
-        reference_order: str,
+        reference_order: ReferenceOrder,
         ignore: Ignore = (),
         **options: Any,
     ) -> Self:

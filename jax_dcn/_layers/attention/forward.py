@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax_dcn._checks import arguments as _arguments
 from jax_dcn._checks import operands as _operands
 from jax_dcn._layers import common
 from jax_dcn._layers.common import Sow
-from jax_dcn._layers.options import AttentionOptions
+from jax_dcn._layers.options import AttentionOptions, Method, ReferenceOrder
 from jax_dcn._layers.sublayers import Layers, Sublayer, Sublayers
 from jax_dcn._ops.attention import Shapes, deform_attention, level_spaces
 from jax_dcn._static.grid import Grid, Level
@@ -46,8 +46,8 @@ def check(layer: AttentionOptions) -> None:
         raise ValueError("value_features is the projections' width, so it needs them.")
     common.check_divides("num_heads", layer.num_heads, value_width(layer), "features of the values")
     common.check_finite("offset_scale", layer.offset_scale)
-    _arguments.one_of("reference_order", layer.reference_order, ("yx", "xy"))
-    _arguments.one_of("method", layer.method, ("default", "discrete"))
+    _arguments.one_of("reference_order", layer.reference_order, get_args(ReferenceOrder))
+    _arguments.one_of("method", layer.method, get_args(Method))
     if _arguments.integer("spatial_dims", layer.spatial_dims) > 3:
         raise ValueError(f"spatial_dims is {layer.spatial_dims}; expected 1, 2 or 3.")
     grid = Grid.of_points(Level((1,) * layer.spatial_dims, sum(point_counts(layer))))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jax_dcn._checks import arguments as _arguments
 from jax_dcn._layers import common, window
 from jax_dcn._layers.borders import extended
 from jax_dcn._layers.common import Sow
-from jax_dcn._layers.options import AnyBlock, BlockOptions, V3Options, V4Options
+from jax_dcn._layers.options import AnyBlock, BlockOptions, Norm, V3Options, V4Options
 from jax_dcn._layers.sublayers import Layers, Sublayer, Sublayers
 from jax_dcn._ops.conv import deform_aggregate
 from jax_dcn._static.grid import Window
@@ -36,7 +36,7 @@ def check(layer: AnyBlock) -> None:
             f"dw_kernel_size is {size!r}; expected a tuple of {len(taps)} ints, like kernel_size."
         )
     if isinstance(layer, V3Options):
-        _arguments.one_of("norm", layer.norm, ("layer", "batch"))
+        _arguments.one_of("norm", layer.norm, get_args(Norm))
     sublayers(layer)  # Checks the entries of dw_kernel_size.
 
 

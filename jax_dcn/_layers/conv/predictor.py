@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax_dcn._checks import arguments as _arguments
 from jax_dcn._layers import common, window
 from jax_dcn._layers.common import Prediction
-from jax_dcn._layers.options import AnyConv, Function
+from jax_dcn._layers.options import AnyConv, Function, Modulation
 from jax_dcn._layers.sublayers import Sublayer
 
-_ACTIVATIONS: dict[str, Function] = {
+_ACTIVATIONS: dict[Modulation, Function] = {
     "sigmoid": jax.nn.sigmoid,
     "2sigmoid": lambda logits: 2 * jax.nn.sigmoid(logits),
     "softmax": functools.partial(jax.nn.softmax, axis=-1),
