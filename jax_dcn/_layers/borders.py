@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_dcn._checks.arguments import make_window
 from jax_dcn._core.mesh import on_any_mesh
 from jax_dcn._geometry import Along
 from jax_dcn._static.spec import ZERO_BORDERS
@@ -55,7 +54,9 @@ class BorderedConvolution:
     def __call__(
         self, x: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Any, **options: Any
     ) -> jax.Array:
-        space, taps = x.shape[1:-1], kernel.shape[:-2]
-        margins = make_window(space, taps, strides, padding, options["rhs_dilation"]).padding
-        x = extended(x, margins, self.rules)
+        if isinstance(padding, str):
+            axes = zip(kernel.shape[:-2], options["rhs_dilation"], strict=True)
+            spans = [(count - 1) * step + 1 for count, step in axes]
+            padding = lax.padtype_to_pads(x.shape[1:-1], spans, strides, padding)
+        x = extended(x, padding, self.rules)
         return lax.conv_general_dilated(x, kernel, strides, "VALID", **options)

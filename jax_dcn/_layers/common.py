@@ -114,6 +114,7 @@ def sequences_as_tuples(layer: Options) -> Arguments:
         return isinstance(value, list | tuple) or (isinstance(value, _ARRAYS) and value.ndim > 0)
 
     values = {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
+    values.pop("mask", None)  # A kernel's mask may be large, and is about to be refused.
     return {name: as_tuple(value) for name, value in values.items() if is_sequence(value)}
 
 

@@ -7,7 +7,7 @@ class defines equality or a repr, which would replace those of a Flax module.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -63,12 +63,17 @@ class _SharedConvOptions(_ConvAttributes):
     border: Border = "zeros"
     kernel_init: Initializer = _LECUN_NORMAL
     bias_init: Initializer = zeros
+    mask: Any = None
+    preferred_element_type: DTypeLike | None = None
+    promote_dtype: Callable[..., Any] | None = None
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class ConvOptions(_SharedConvOptions):
     offset_clip: float | None = None
     hidden_features: Sequence[int] = ()
+    input_dilation: PerAxis | None = 1
+    conv_general_dilated: Callable[..., jax.Array] | None = None
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)

@@ -1,28 +1,17 @@
 """Describes the Flax layers inside a layer, so that NNX and Linen build the same ones."""
 
-import functools
-import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
 
 from jax_dcn._layers.common import Arguments, in_mixed_precision, widened
-from jax_dcn._layers.gather import whole_from
 from jax_dcn._layers.options import Function, Options
+from jax_dcn._layers.shardings import whole_from
 
 # The built sublayers, as functions of an array.
 Layers = Mapping[str, Function]
 
-# The arguments by which a Flax layer can be made to compute something else from its weights.
-HOOKS = (
-    "mask",
-    "dot_general",
-    "conv_general_dilated",
-    "conv_general_dilated_cls",
-    "promote_dtype",
-    "preferred_element_type",
-)
 _STACK_SLOPE = 0.1
 
 
@@ -79,18 +68,3 @@ def apply_stack(layers: Iterable[Function], source: jax.Array) -> jax.Array:
     for layer in hidden:
         source = jax.nn.leaky_relu(layer(source), _STACK_SLOPE)
     return last(source)
-
-
-@functools.cache
-def _defaults(flax_class: Any) -> Arguments:
-    parameters = inspect.signature(flax_class.__init__).parameters
-    return {name: parameter.default for name, parameter in parameters.items()}
-
-
-def changed_arguments(
-    layer: Any, flax_class: Any, names: Iterable[str], given: Mapping[str, Any] | None = None
-) -> list[str]:
-    """Those of `names` in which `layer` differs from `given`, or else from Flax's default."""
-    expected = _defaults(flax_class) | dict(given or {})
-    found = {name: getattr(layer, name) for name in names if name in _defaults(flax_class)}
-    return [n for n, value in found.items() if hasattr(value, "ndim") or value != expected[n]]

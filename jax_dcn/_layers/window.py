@@ -9,7 +9,7 @@ from jax_dcn._checks import operands as _operands
 from jax_dcn._layers import common
 from jax_dcn._layers.borders import BorderedConvolution
 from jax_dcn._layers.common import Arguments
-from jax_dcn._layers.options import Windowed
+from jax_dcn._layers.options import ConvOptions, Windowed
 from jax_dcn._static.grid import Window
 from jax_dcn._static.spec import ZERO_BORDERS
 
@@ -40,10 +40,17 @@ def borders(layer: Windowed) -> tuple[str, ...]:
     return _arguments.border_rules(layer.border, len(layer.kernel_size))
 
 
+def operator_padding(layer: Windowed, space: tuple[int, ...]) -> _arguments.Padding:
+    """The layer's padding as the operators take it. Only `DeformConv` has `"SAME_LOWER"`."""
+    if not isinstance(layer, ConvOptions) or str(layer.padding).upper() != "SAME_LOWER":
+        return layer.padding
+    same = _arguments.make_window(space, taps(layer), strides(layer), "SAME", dilation(layer))
+    return [(high, low) for low, high in same.padding]
+
+
 def geometry(layer: Windowed, space: tuple[int, ...]) -> Window:
-    return _arguments.make_window(
-        space, taps(layer), strides(layer), layer.padding, dilation(layer)
-    )
+    padding = operator_padding(layer, space)
+    return _arguments.make_window(space, taps(layer), strides(layer), padding, dilation(layer))
 
 
 def conv_arguments(layer: Windowed, **own: object) -> Arguments:
@@ -57,6 +64,8 @@ def feature_map(
     layer: Windowed, name: str, value: ArrayLike, channels: int | None = None
 ) -> jax.Array:
     """Checks an input. Integer images are promoted, as by Flax's own layers."""
+    if isinstance(value, jax.NamedSharding | jax.P):
+        raise TypeError(f"{name} is {value}. Pass a sharding by keyword: out_sharding=...")
     if getattr(getattr(value, "dtype", None), "kind", None) in ("b", "i", "u"):
         value = jnp.asarray(value, layer.dtype or layer.param_dtype)
     array, rank = _operands.float_array(name, value), len(layer.kernel_size)

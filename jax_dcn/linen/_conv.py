@@ -13,8 +13,10 @@ from jax_dcn._layers import window
 from jax_dcn._layers.common import Params, Prediction
 from jax_dcn._layers.conv import checkpoint, forward
 from jax_dcn._layers.conv.kernel import features_read, kernel_shape
-from jax_dcn._layers.conv.upgrade import conv_arguments, upgraded
+from jax_dcn._layers.conv.placement import predictor_axes
+from jax_dcn._layers.conv.upgrade import check_kernel, conv_arguments, upgraded
 from jax_dcn._layers.options import ConvOptions, TransposeOptions
+from jax_dcn._layers.shardings import OutSharding
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written, expect_params
 from jax_dcn._layers.transposed import forward as transposed
 from jax_dcn._layers.transposed.upgrade import transpose_arguments
@@ -29,6 +31,13 @@ class _Positional:
     features: int
     kernel_size: Sequence[int]
     strides: PerAxis | None = 1
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _PositionalPadding:
+    """Overrides the keyword `padding`, which is the fourth argument of Linen's convolutions."""
+
+    padding: Padding = "SAME"
 
 
 def _kernel_and_bias(
@@ -48,21 +57,31 @@ def _checked_input(layer: "DeformConv | DeformConvTranspose", x: ArrayLike) -> j
     return window.feature_map(layer, "x", x, channels)
 
 
-def _plain_features(layer: "DeformConv | DeformConvTranspose", params: Mapping[str, Any]) -> int:
-    """The input features of the plain convolution that has `params`, which `layer` must fit."""
+def _upgraded(
+    layer: "DeformConv | DeformConvTranspose",
+    params: Mapping[str, Any],
+    channels: int | None = None,
+) -> Params:
+    """The parameters of `layer`, given a plain convolution's. Its predictor reads `channels`."""
     expect_params(params, {}, ("kernel", "bias") if layer.use_bias else ("kernel",))
-    in_features = features_read(layer, nn.unbox(params["kernel"]).shape)
-    kernel_shape(layer, in_features, layer.features)  # Checks the groups.
-    return in_features
+    box, (kernel,) = params["kernel"], jax.tree.leaves(params["kernel"])
+    in_features = features_read(layer, kernel.shape)
+    check_kernel(kernel.shape, kernel_shape(layer, in_features, layer.features))
+    new = upgraded(layer, params, channels := channels or in_features)
+    if isinstance(box, nn.Partitioned):
+        names = predictor_axes(box.names, kernel, len(layer.kernel_size), channels)
+        new["predictor"]["kernel"] = box.replace(value=new["predictor"]["kernel"], names=names)
+    return new
 
 
-class DeformConv(Layer, ConvOptions, _Positional, kw_only=True):
+class DeformConv(Layer, _PositionalPadding, ConvOptions, _Positional, kw_only=True):
     """`jax_dcn.nnx.DeformConv` for Linen, with the same options and parameter tree.
 
     It needs no `context_features`, and takes metadata from the initialisers, as Linen does.
 
     Args:
         features: The channels of the output, in place of `in_features` and `out_features`.
+        conv_general_dilated_cls: It must be `None`.
 
     Examples:
         >>> import jax
@@ -73,11 +92,17 @@ class DeformConv(Layer, ConvOptions, _Positional, kw_only=True):
         ['bias', 'kernel', 'predictor']
     """
 
+    conv_general_dilated_cls: Any = None
     _check = staticmethod(forward.check)
 
     @nn.compact
     def __call__(
-        self, x: ArrayLike, context: ArrayLike | None = None, base_offsets: ArrayLike | None = None
+        self,
+        x: ArrayLike,
+        context: ArrayLike | None = None,
+        base_offsets: ArrayLike | None = None,
+        *,
+        out_sharding: OutSharding = None,
     ) -> jax.Array:
         """Predicts the offsets and the mask, and convolves `x` with them.
 
@@ -86,6 +111,7 @@ class DeformConv(Layer, ConvOptions, _Positional, kw_only=True):
             context: What the predictor reads in place of `x`.
             base_offsets: `(*batch, *out, G, K, D)`, where any axis but the last may have size 1. It
                 is added to the offsets after `max_offset` and `offset_clip` have bounded them.
+            out_sharding: The sharding of the result on an explicit mesh, as in `nnx.Conv`.
 
         Returns:
             `(*batch, *out, features)`.
@@ -100,7 +126,9 @@ class DeformConv(Layer, ConvOptions, _Positional, kw_only=True):
         """
         prediction, x = self.predict(x, context), _checked_input(self, x)
         kernel, bias = _kernel_and_bias(self, x.shape[-1])
-        return forward.convolve(self, x, kernel, bias, prediction, base_offsets, sower(self))
+        return forward.convolve(
+            self, x, kernel, bias, prediction, base_offsets, sower(self), out_sharding
+        )
 
     @nn.compact
     def predict(self, x: ArrayLike, context: ArrayLike | None = None) -> Prediction:
@@ -161,8 +189,7 @@ class DeformConv(Layer, ConvOptions, _Positional, kw_only=True):
         """
         arguments = conv_arguments(conv, nn.Conv, options)
         layer = cls(conv.features, **arguments)
-        in_features = _plain_features(layer, params)
-        return layer, upgraded(layer, params, context_features or in_features)
+        return layer, _upgraded(layer, params, context_features)
 
     @classmethod
     def from_torch(
@@ -244,7 +271,7 @@ class DeformConv(Layer, ConvOptions, _Positional, kw_only=True):
         return checkpoint.save(self, nn.unbox(params), prefix, style, allow_ambiguous, is_default)
 
 
-class DeformConvTranspose(Layer, TransposeOptions, _Positional, kw_only=True):
+class DeformConvTranspose(Layer, _PositionalPadding, TransposeOptions, _Positional, kw_only=True):
     """`jax_dcn.nnx.DeformConvTranspose` for Linen, with the same options and parameter tree.
 
     It takes metadata from the initialisers, as Linen does.
@@ -264,13 +291,20 @@ class DeformConvTranspose(Layer, TransposeOptions, _Positional, kw_only=True):
     _check = staticmethod(transposed.check)
 
     @nn.compact
-    def __call__(self, x: ArrayLike, *, output_shape: Sequence[int] | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        output_shape: Sequence[int] | None = None,
+        out_sharding: OutSharding = None,
+    ) -> jax.Array:
         """Predicts the offsets and the mask, and spreads `x` with them.
 
         Args:
             x: `(*batch, *space, C)`.
             output_shape: One of the sizes that a strided convolution turns into `space`. The
                 default is that of Flax's `ConvTranspose`.
+            out_sharding: The sharding of the result on an explicit mesh, as in `nnx.Conv`.
 
         Returns:
             `(*batch, *output_shape, features)`.
@@ -285,7 +319,9 @@ class DeformConvTranspose(Layer, TransposeOptions, _Positional, kw_only=True):
         """
         prediction, x = self.predict(x), _checked_input(self, x)
         kernel, bias = _kernel_and_bias(self, x.shape[-1])
-        return transposed.convolve(self, x, kernel, bias, prediction, output_shape, sower(self))
+        return transposed.convolve(
+            self, x, kernel, bias, prediction, output_shape, sower(self), out_sharding
+        )
 
     @nn.compact
     def predict(self, x: ArrayLike) -> Prediction:
@@ -337,4 +373,4 @@ class DeformConvTranspose(Layer, TransposeOptions, _Positional, kw_only=True):
         """
         arguments = transpose_arguments(conv, nn.ConvTranspose, options)
         layer = cls(conv.features, **arguments)
-        return layer, upgraded(layer, params, _plain_features(layer, params))
+        return layer, _upgraded(layer, params)

@@ -9,8 +9,8 @@ import flax.linen as nn
 import jax
 
 from jax_dcn._layers import half
-from jax_dcn._layers.gather import whole
 from jax_dcn._layers.options import Function
+from jax_dcn._layers.shardings import whole
 from jax_dcn._layers.sublayers import Layers, Sublayer, Sublayers, apply_stack, call, for_flax
 
 

@@ -8,6 +8,7 @@ from jax_dcn._layers.predictors import is_offset_predictor  # noqa: E402
 from jax_dcn.nnx._attention import DeformAttention  # noqa: E402
 from jax_dcn.nnx._blocks import DCNv3, DCNv4  # noqa: E402
 from jax_dcn.nnx._conv import DeformConv, DeformConvTranspose  # noqa: E402
+from jax_dcn.nnx._convert import make_deformable  # noqa: E402
 from jax_dcn.nnx._roi import DeformRoIPool  # noqa: E402
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "DeformConvTranspose",
     "DeformRoIPool",
     "is_offset_predictor",
+    "make_deformable",
 ]

@@ -53,7 +53,7 @@ class DeformAttention(Layer, AttentionOptions):
         (16, 32)
     """
 
-    _forward: ClassVar = forward
+    _forward: ClassVar[Any] = forward
 
     def __call__(
         self,

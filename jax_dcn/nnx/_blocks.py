@@ -20,7 +20,7 @@ class _Block(Layer):
     """What the two blocks share."""
 
     _load: ClassVar[Callable[..., Loaded]]
-    _forward: ClassVar = forward
+    _forward: ClassVar[Any] = forward
 
     def __call__(self: Any, x: ArrayLike) -> jax.Array:
         """Projects `x`, sums samples of it, and projects again.

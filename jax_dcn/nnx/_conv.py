@@ -1,11 +1,13 @@
 """`DeformConv` and `DeformConvTranspose` for NNX."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
 from flax import nnx
+from flax.traverse_util import flatten_dict
 from jax.typing import ArrayLike
 
 from jax_dcn._checks.arguments import Padding, PerAxis, integer
@@ -13,14 +15,15 @@ from jax_dcn._layers import window
 from jax_dcn._layers.common import Arguments, Prediction
 from jax_dcn._layers.conv import checkpoint, forward
 from jax_dcn._layers.conv.kernel import kernel_shape
-from jax_dcn._layers.conv.upgrade import conv_arguments, upgraded
+from jax_dcn._layers.conv.placement import named_sharding, placed, predictor_axes
+from jax_dcn._layers.conv.upgrade import check_kernel, conv_arguments, upgraded
 from jax_dcn._layers.options import ConvOptions, Function, TransposeOptions
+from jax_dcn._layers.shardings import OutSharding
 from jax_dcn._layers.state import Checkpoint, Ignore, State, Written
 from jax_dcn._layers.transposed import forward as transposed
 from jax_dcn._layers.transposed.upgrade import transpose_arguments
 from jax_dcn.nnx._layer import (
     Layer,
-    assign,
     from_loaded,
     plain_params,
     sower,
@@ -70,14 +73,32 @@ class _Convolution(Layer):
 
 
 def _from_conv(kind: Any, conv: Any, arguments: Arguments, rngs: nnx.Rngs) -> Any:
-    arguments = arguments | {"kernel_init": jax.nn.initializers.zeros}
-    plain = {"kernel": conv.kernel} | ({} if conv.bias is None else {"bias": conv.bias})
-    layer = kind(conv.in_features, conv.out_features, **arguments, rngs=rngs)
-    for name, param in plain.items():
-        if f"{name}_metadata" not in arguments:
-            setattr(layer, name, nnx.clone(param))
-    params = {name: param[...] for name, param in plain.items()}
-    assign(layer, upgraded(layer, params, layer.predictor.in_features))
+    def make(rngs: nnx.Rngs) -> Any:
+        zeros = {"kernel_init": jax.nn.initializers.zeros}
+        return kind(conv.in_features, conv.out_features, **arguments | zeros, rngs=rngs)
+
+    is_abstract = isinstance(conv.kernel.get_value(), jax.ShapeDtypeStruct)
+    layer = nnx.eval_shape(lambda: make(nnx.Rngs(0))) if is_abstract else make(rngs)
+    check_kernel(conv.kernel.shape, layer.kernel.shape)
+    params = {}
+    for name in ("kernel", "bias") if layer.use_bias else ("kernel",):
+        params[name] = getattr(conv, name).get_value()
+        if f"{name}_metadata" in arguments:
+            params[name] = placed(params[name], named_sharding(getattr(layer, name).get_value()))
+        else:
+            setattr(layer, name, nnx.clone(getattr(conv, name)))
+    channels = layer.predictor.in_features
+    for path, value in flatten_dict(upgraded(layer, params, channels)).items():
+        functools.reduce(getattr, path, layer).set_value(value)
+
+    metadata = layer.kernel.get_metadata()
+    if isinstance(given := metadata.get("out_sharding"), tuple | jax.P | jax.NamedSharding):
+        spec, rank = getattr(given, "spec", given), len(layer.kernel_size)
+        axes: Any = predictor_axes(spec, params["kernel"], rank, channels)
+        if isinstance(given, jax.NamedSharding):
+            axes = given.update(spec=jax.P(*axes))
+        rules = {name: metadata[name] for name in ("mesh", "sharding_rules") if name in metadata}
+        layer.predictor.kernel.set_metadata(out_sharding=axes, **rules)
     return layer
 
 
@@ -93,7 +114,9 @@ class DeformConv(_Convolution, ConvOptions):
         kernel_size: A tuple, with an entry for each of 1, 2 or 3 spatial axes. An int is refused:
             Flax reads it as 1D, and PyTorch as a square.
         strides: An int, or one per axis.
-        padding: As in `jax_dcn.deform_conv`.
+        padding: As in `jax_dcn.deform_conv`, or Flax's `"CIRCULAR"`, `"REFLECT"`, `"CAUSAL"` or
+            `"SAME_LOWER"`. The first three are stored as pairs and a `border`. Offsets may reach
+            past causal padding, to later positions.
         offset_groups: G, the number of channel groups that have their own offsets. It divides
             `in_features`, and is independent of `feature_group_count`.
         offset_clip: Clips the offsets hard, at this fraction of the longest side of `x`.
@@ -123,6 +146,11 @@ class DeformConv(_Convolution, ConvOptions):
         implementation: As in `jax_dcn.deform_conv`.
         workspace_bytes: As in `jax_dcn.deform_conv`.
         reproducible: As in `jax_dcn.deform_conv`.
+        mask: Flax's mask of the kernel. It must be `None`.
+        preferred_element_type: It must be `None`. Use `dtype`.
+        promote_dtype: It must be `None`, or Flax's default. Use `dtype`.
+        input_dilation: It must be 1. Use `DeformConvTranspose`.
+        conv_general_dilated: It must be `None`, or Flax's default.
         rngs: The random keys of the initialisers.
 
     Examples:
@@ -134,10 +162,15 @@ class DeformConv(_Convolution, ConvOptions):
     """
 
     context_features: int | None = None
-    _forward: ClassVar = forward
+    _forward: ClassVar[Any] = forward
 
     def __call__(
-        self, x: ArrayLike, context: ArrayLike | None = None, base_offsets: ArrayLike | None = None
+        self,
+        x: ArrayLike,
+        context: ArrayLike | None = None,
+        base_offsets: ArrayLike | None = None,
+        *,
+        out_sharding: OutSharding = None,
     ) -> jax.Array:
         """Predicts the offsets and the mask, and convolves `x` with them.
 
@@ -146,6 +179,7 @@ class DeformConv(_Convolution, ConvOptions):
             context: What the predictor reads in place of `x`.
             base_offsets: `(*batch, *out, G, K, D)`, where any axis but the last may have size 1. It
                 is added to the offsets after `max_offset` and `offset_clip` have bounded them.
+            out_sharding: The sharding of the result on an explicit mesh, as in `nnx.Conv`.
 
         Returns:
             `(*batch, *out, out_features)`.
@@ -158,7 +192,9 @@ class DeformConv(_Convolution, ConvOptions):
             (1, 5, 4)
         """
         prediction, (kernel, bias) = self.predict(x, context), self._weights()
-        return forward.convolve(self, x, kernel, bias, prediction, base_offsets, sower(self))
+        return forward.convolve(
+            self, x, kernel, bias, prediction, base_offsets, sower(self), out_sharding
+        )
 
     def predict(self, x: ArrayLike, context: ArrayLike | None = None) -> Prediction:
         """The offsets and the mask that a call would use, without any `base_offsets`.
@@ -193,7 +229,8 @@ class DeformConv(_Convolution, ConvOptions):
         """Upgrades a plain convolution.
 
         Args:
-            conv: The convolution, whose parameters are copied.
+            conv: The convolution, whose parameters are copied with their shardings. It may be
+                abstract, or a stack from `nnx.vmap`, and the result is then the same.
             rngs: The random keys of the initialisers.
             **options: Further arguments of the constructor, such as `offset_groups`.
 
@@ -313,6 +350,9 @@ class DeformConvTranspose(_Convolution, TransposeOptions):
         implementation: As in `jax_dcn.deform_conv`.
         workspace_bytes: As in `jax_dcn.deform_conv`.
         reproducible: As in `jax_dcn.deform_conv`.
+        mask: Flax's mask of the kernel. It must be `None`.
+        preferred_element_type: It must be `None`. Use `dtype`.
+        promote_dtype: It must be `None`, or Flax's default. Use `dtype`.
         rngs: The random keys of the initialisers.
 
     Examples:
@@ -322,15 +362,22 @@ class DeformConvTranspose(_Convolution, TransposeOptions):
         (2, 2, 8, 4)
     """
 
-    _forward: ClassVar = transposed
+    _forward: ClassVar[Any] = transposed
 
-    def __call__(self, x: ArrayLike, *, output_shape: Sequence[int] | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        output_shape: Sequence[int] | None = None,
+        out_sharding: OutSharding = None,
+    ) -> jax.Array:
         """Predicts the offsets and the mask, and spreads `x` with them.
 
         Args:
             x: `(*batch, *space, in_features)`.
             output_shape: One of the sizes that a strided convolution turns into `space`. The
                 default is that of Flax's `ConvTranspose`.
+            out_sharding: The sharding of the result on an explicit mesh, as in `nnx.Conv`.
 
         Returns:
             `(*batch, *output_shape, out_features)`.
@@ -343,7 +390,9 @@ class DeformConvTranspose(_Convolution, TransposeOptions):
             (1, 10, 4)
         """
         prediction, (kernel, bias) = self.predict(x), self._weights()
-        return transposed.convolve(self, x, kernel, bias, prediction, output_shape, sower(self))
+        return transposed.convolve(
+            self, x, kernel, bias, prediction, output_shape, sower(self), out_sharding
+        )
 
     def predict(self, x: ArrayLike) -> Prediction:
         """The offsets and the mask that a call would use.
@@ -370,7 +419,8 @@ class DeformConvTranspose(_Convolution, TransposeOptions):
         """Upgrades a plain transposed convolution.
 
         Args:
-            conv: The convolution, whose parameters are copied.
+            conv: The convolution, whose parameters are copied with their shardings. It may be
+                abstract, or a stack from `nnx.vmap`, and the result is then the same.
             rngs: The random keys of the initialisers.
             **options: Further arguments of the constructor, such as `offset_groups`.
 

@@ -1,7 +1,7 @@
 """What every layer needs from NNX."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import jax
@@ -14,6 +14,7 @@ from jax_dcn._layers.sublayers import Sublayers
 from jax_dcn.nnx._sublayers import build_all, is_plain
 
 _Layer = TypeVar("_Layer", bound=nnx.Module)
+_SIZES = ("in_features", "out_features", "features", "kernel_size", "output_size", "strides")
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -30,6 +31,13 @@ class Layer(nnx.Module):
         # Two layers that differ only in how they were initialised must have the same graph.
         for name in vars(self).keys() & {"kernel_init", "bias_init"}:
             setattr(self, name, None)
+
+    def __nnx_repr__(self) -> Iterator[Any]:
+        """Lists the sizes first, though a dataclass sets its inherited options before them."""
+        ordered = dict.fromkeys(name for name in _SIZES if name in vars(self)) | vars(self)
+        vars(self).clear()
+        vars(self).update(ordered)
+        return super().__nnx_repr__()
 
     def _build(self, rngs: nnx.Rngs, *further: Any) -> None:
         """Makes the parameters. `further` holds the values of a subclass's own `InitVar`s."""

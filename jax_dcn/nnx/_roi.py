@@ -44,7 +44,7 @@ class DeformRoIPool(Layer, PoolOptions):
         (5, 8)
     """
 
-    _forward: ClassVar = forward
+    _forward: ClassVar[Any] = forward
 
     def __call__(self, x: ArrayLike, boxes: ArrayLike) -> jax.Array:
         """Pools each box, with its bins moved.

@@ -1,6 +1,7 @@
 """Builds and calls described sublayers in NNX."""
 
 import functools
+import inspect
 from typing import Any
 
 import jax
@@ -8,21 +9,23 @@ from flax import nnx
 
 from jax_dcn._core.mesh import explicit_mesh
 from jax_dcn._layers import half
-from jax_dcn._layers.gather import whole
 from jax_dcn._layers.options import Function
+from jax_dcn._layers.shardings import whole
 from jax_dcn._layers.sublayers import (
-    HOOKS,
     Layers,
     Sublayer,
     Sublayers,
     apply_stack,
     call,
-    changed_arguments,
     for_flax,
 )
 
-# Together with `HOOKS`, these arguments decide what a Flax layer computes from its weights.
-_GEOMETRY = ("strides", "padding", "input_dilation", "kernel_dilation", "feature_group_count")
+# These arguments decide what a Flax layer computes from its weights.
+_DECISIVE = {
+    *("strides", "padding", "input_dilation", "kernel_dilation", "feature_group_count"),
+    *("mask", "dot_general", "conv_general_dilated", "promote_dtype", "preferred_element_type"),
+    *("epsilon", "use_bias"),
+}
 
 
 class _Stack(nnx.Module):
@@ -61,9 +64,15 @@ def is_plain(layer: Any, sublayer: Sublayer) -> bool:
         return False
     if make is _Stack:
         return all(is_plain(getattr(layer, name), part) for name, part in arguments.items())
-    return not changed_arguments(
-        layer, make, (*HOOKS, *_GEOMETRY, "epsilon", "use_bias"), arguments
-    )
+    defaults = _defaults(sublayer.kind).items()
+    pairs = [(getattr(layer, name), arguments.get(name, default)) for name, default in defaults]
+    return all(not hasattr(found, "ndim") and found == expected for found, expected in pairs)
+
+
+@functools.cache
+def _defaults(kind: str) -> dict[str, Any]:
+    parameters = inspect.signature(_CLASSES[kind][0].__init__).parameters
+    return {name: parameters[name].default for name in _DECISIVE & set(parameters)}
 
 
 def as_function(owner: nnx.Module, name: str, sublayer: Sublayer) -> Function:

@@ -395,4 +395,4 @@ def test_linen_has_the_same_options(name):
     inputs = {"in_features", "out_features", "context_features", "rngs"}
     options = arguments - inputs - {"kernel_metadata", "bias_metadata"}
     fields = {field.name for field in dataclasses.fields(getattr(linen, name))}
-    assert fields == options | {"features", "parent", "name"}
+    assert fields - {"conv_general_dilated_cls"} == options | {"features", "parent", "name"}

@@ -176,7 +176,7 @@ def test_from_conv_keeps_the_output(modulation):
     [
         ({"padding": "CIRCULAR"}, {"border": "zeros"}, "by the rule 'wrap'"),
         ({}, {"border": "wrap"}, "by the rule 'zeros'"),
-        ({"padding": "CAUSAL"}, {}, "padding is 'CAUSAL'"),
+        ({"padding": "CAUSAL"}, {"border": "edge"}, "by the rule 'zeros'"),
         ({"input_dilation": (2,)}, {}, "input_dilation"),
         ({"mask": np.ones((3, 2, 2))}, {}, "conv sets mask"),
         ({"conv_general_dilated": print}, {}, "conv sets conv_general_dilated"),

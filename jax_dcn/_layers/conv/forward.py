@@ -11,14 +11,19 @@ from jax_dcn._checks import arguments as _arguments
 from jax_dcn._checks import operands as _operands
 from jax_dcn._layers import common, window
 from jax_dcn._layers.common import Arguments, Prediction, Sow
+from jax_dcn._layers.conv import flax_arguments
 from jax_dcn._layers.conv import predictor as _predictor
 from jax_dcn._layers.options import AnyConv, ConvOptions, Function
+from jax_dcn._layers.shardings import OutSharding, sharded_as
 from jax_dcn._layers.sublayers import Sublayer
 from jax_dcn._ops.conv import deform_conv
 from jax_dcn._static.sizes import wide_dtype
 
 
 def check(layer: ConvOptions) -> None:
+    """Checks a new layer's options, after translating a padding mode that only Flax has."""
+    flax_arguments.refuse_unsupported(layer, "This layer")
+    flax_arguments.adopt_padding(layer)
     window.check(layer)
     _predictor.check(layer)
     _predictor.check_bound("offset_clip", layer.offset_clip)
@@ -80,6 +85,7 @@ def convolve(
     prediction: Prediction,
     base_offsets: ArrayLike | None,
     sow: Sow,
+    out_sharding: OutSharding,
 ) -> jax.Array:
     x, (offsets, mask) = window.feature_map(layer, "x", x), prediction
     if base_offsets is not None:
@@ -90,7 +96,9 @@ def convolve(
         sow(offsets=offsets, weights=mask)
     dtype = layer.dtype or jnp.result_type(*jax.tree.leaves((x, kernel, bias)))
     operands = x.astype(dtype), kernel.astype(dtype), offsets, mask
-    return deform_conv(*operands, bias=bias, padding=layer.padding, **operator_arguments(layer))
+    padding = window.operator_padding(layer, _operands.spatial_shape(x, len(layer.kernel_size)))
+    y = deform_conv(*operands, bias=bias, padding=padding, **operator_arguments(layer))
+    return sharded_as(out_sharding, y)
 
 
 def _checked_base(

@@ -12,13 +12,16 @@ from jax_dcn._checks import operands as _operands
 from jax_dcn._layers import window
 from jax_dcn._layers.common import Prediction, Sow
 from jax_dcn._layers.conv import predictor as _predictor
+from jax_dcn._layers.conv.flax_arguments import refuse_unsupported
 from jax_dcn._layers.conv.forward import operator_arguments
 from jax_dcn._layers.options import Function, TransposeOptions
+from jax_dcn._layers.shardings import OutSharding, sharded_as
 from jax_dcn._layers.sublayers import Sublayer
 from jax_dcn._ops.transposed import deform_conv_transpose
 
 
 def check(layer: TransposeOptions) -> None:
+    refuse_unsupported(layer, "This layer")
     window.check(layer)
     _predictor.check(layer)
     _arguments.integer("feature_group_count", layer.feature_group_count)
@@ -67,13 +70,14 @@ def convolve(
     prediction: Prediction,
     output_shape: Sequence[int] | None,
     sow: Sow,
+    out_sharding: OutSharding,
 ) -> jax.Array:
     x = window.feature_map(layer, "x", x)
     if sow:
         sow(offsets=prediction[0], weights=prediction[1])
     padding, usual = _operator_geometry(layer, _operands.spatial_shape(x, len(layer.kernel_size)))
     dtype = layer.dtype or jnp.result_type(*jax.tree.leaves((x, kernel, bias)))
-    return deform_conv_transpose(
+    y = deform_conv_transpose(
         x.astype(dtype),
         _operator_kernel(layer, kernel).astype(dtype),
         *prediction,
@@ -82,3 +86,4 @@ def convolve(
         padding=padding,
         **operator_arguments(layer),
     )
+    return sharded_as(out_sharding, y)
