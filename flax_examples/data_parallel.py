@@ -36,6 +36,7 @@ def main(_: Sequence[str]) -> None:
 
     for index in range(STEPS.value):
         x, target = (place(array, mesh, "batch") for array in shifted_crops(BATCH.value, index))
+        # Printing waits for the step. With many steps queued, JAX's CPU devices can deadlock.
         print(f"step {index}: loss {step(model, optimizer, x, target).item():.8f}")
 
 

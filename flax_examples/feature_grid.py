@@ -51,6 +51,7 @@ def main(_: Sequence[str]) -> None:
         pixels = np.random.default_rng(index).integers(len(photograph), size=(BATCH.value, 2))
         rays = (pixels / (len(photograph) - 1)).astype(np.float32)
         batch = (place(array, mesh, "batch") for array in (rays, photograph[*pixels.T]))
+        # Printing waits for the step. With many steps queued, JAX's CPU devices can deadlock.
         print(f"step {index}: loss {step(field, optimizer, *batch).item():.8f}")
 
 

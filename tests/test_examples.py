@@ -15,7 +15,11 @@ pytestmark = pytest.mark.examples
 def run(tmp_path):
     """Types a command of the page. Flags only shorten those that would train for minutes."""
     folder = with_the_examples(tmp_path)
-    return lambda words, flags="": typed(f"{documented('docs/examples.md', words)} {flags}", folder)
+
+    def type_in(words, flags=""):
+        return typed(f"{documented('docs/examples.md', words).rstrip()} {flags}", folder)
+
+    return type_in
 
 
 def numbers(pattern, output):
@@ -43,14 +47,17 @@ def test_attention_learns_to_look_outside_the_holes(run, tmp_path):
     assert image.imread(tmp_path / "attention.png")[..., :3].std() > 0.1
 
 
-def test_resnet_keeps_its_predictions_and_then_learns(run):
-    output = run("flax_examples.resnet", "--size=128 --steps=3")
+def test_resnet_converts_shards_trains_resumes_and_exports(run):
+    output = run("=4 python -m flax_examples.resnet", "--size=128 --steps=3")
     before, after = numbers(r"(\d+) before", output), numbers(r"(\d+) after", output)
     assert before == after
     assert 281 <= before[0] <= 285  # ImageNet's domestic cats.
     assert numbers(r"logit: (\S+)", output)[0] < 1e-4
     first, second, third = losses(output)
-    assert first > second > third
+    assert first > second > third  # The last two follow the checkpoint.
+    # The weights and Adam's two moments are 37 million numbers.
+    assert numbers(r"Each of 4 device\(s\) holds (\S+) million", output)[0] < 37 / 4 * 1.05
+    assert numbers(r"logits differ by (\S+)", output)[0] < 1e-4
 
 
 def test_linen_ensemble_learns(run):
