@@ -24,22 +24,7 @@ class _Block(Layer, kw_only=True):
 
     @nn.compact
     def __call__(self: Any, x: ArrayLike) -> jax.Array:
-        """Projects `x`, sums samples of it, and projects again.
-
-        Args:
-            x: `(*batch, *space, features)`.
-
-        Returns:
-            `(*batch, *out, features)`.
-
-        Examples:
-            >>> import jax
-            >>> import jax.numpy as jnp
-            >>> from jax_dcn.linen import DCNv4
-            >>> block, x = DCNv4(4, (3,)), jnp.ones((1, 5, 4))
-            >>> block.apply(block.init(jax.random.key(0), x), x).shape
-            (1, 5, 4)
-        """
+        """As [`jax_dcn.nnx.DCNv4.__call__`][]."""
         return forward.apply(self, as_functions(self, forward.sublayers(self)), x, sower(self))
 
     @classmethod
@@ -53,35 +38,13 @@ class _Block(Layer, kw_only=True):
         ignore: Ignore = (),
         **options: Any,
     ) -> tuple[Self, Params]:
-        """Loads one of the original's blocks from a checkpoint.
-
-        Args:
-            state: A mapping of names to tensors or arrays, or an open safetensors file.
-            prefix: The module's name in `state`.
-            offset_scale: The original's scale, which a checkpoint does not record.
-            kernel_size: The original's size. With it, the shapes give the other arguments.
-            ignore: Names or patterns, such as `"norm.*"`, of keys to leave out. Any other key under
-                `prefix` that is not read is an error.
-            **options: Further arguments of the constructor.
-
-        Returns:
-            The layer and its parameters, which are copies.
-
-        Examples:
-            >>> import jax.numpy as jnp
-            >>> from jax_dcn.linen import DCNv4
-            >>> state = {"offset_mask.weight": jnp.zeros((56, 32))}
-            >>> state["offset_mask.bias"] = jnp.zeros(56)
-            >>> block, params = DCNv4.from_torch(state, offset_scale=1.0)
-            >>> block.features, block.offset_groups
-            (32, 2)
-        """
+        """As [`jax_dcn.nnx.DCNv4.from_torch`][], but returns a layer and its parameters."""
         options |= {"offset_scale": offset_scale, "kernel_size": kernel_size}
         return from_loaded(cls, cls._load(Checkpoint(state, prefix, ignore), options))
 
 
 class DCNv3(_Block, V3Options, kw_only=True):
-    """`jax_dcn.nnx.DCNv3` for Linen, with the same arguments and parameter tree.
+    """[`jax_dcn.nnx.DCNv3`][] for Linen, with the same arguments and parameter tree.
 
     Examples:
         >>> import jax
@@ -123,31 +86,18 @@ class DCNv3(_Block, V3Options, kw_only=True):
         *,
         batch_stats: Mapping[str, Any] | None = None,
     ) -> Written:
-        """The reverse of `from_torch`. It raises if the original would compute something else.
+        """As [`jax_dcn.nnx.DCNv3.to_torch`][].
 
         Args:
             params: The layer's own entry of `variables["params"]`.
-            prefix: The module's name in the result.
             batch_stats: Its entry of `variables["batch_stats"]`, if it has a batch norm.
-
-        Returns:
-            NumPy arrays under the original's names. They are copies.
-
-        Examples:
-            >>> import jax
-            >>> import jax.numpy as jnp
-            >>> from jax_dcn.linen import DCNv3
-            >>> block = DCNv3(4, (3,))
-            >>> params = block.init(jax.random.key(0), jnp.ones((1, 5, 4)))["params"]
-            >>> block.to_torch(params, "dcn")["dcn.offset.weight"].shape
-            (12, 4)
         """
         trees = nn.unbox(params), nn.unbox(batch_stats or {})
         return checkpoint.save_v3(self, *trees, prefix)
 
 
 class DCNv4(_Block, V4Options, kw_only=True):
-    """`jax_dcn.nnx.DCNv4` for Linen, with the same arguments and parameter tree.
+    """[`jax_dcn.nnx.DCNv4`][] for Linen, with the same arguments and parameter tree.
 
     Examples:
         >>> import jax
@@ -168,25 +118,9 @@ class DCNv4(_Block, V4Options, kw_only=True):
         padded: bool = True,
         allow_ambiguous: bool = False,
     ) -> Written:
-        """The reverse of `from_torch`. It raises if the original would compute something else.
+        """As [`jax_dcn.nnx.DCNv4.to_torch`][].
 
         Args:
             params: The layer's own entry of `variables["params"]`.
-            prefix: The module's name in the result.
-            padded: Gives `offset_mask` a multiple of 8 outputs, as the original has.
-            allow_ambiguous: Writes the layer even if its shapes would make `from_torch` infer other
-                groups.
-
-        Returns:
-            NumPy arrays under the original's names. They are copies.
-
-        Examples:
-            >>> import jax
-            >>> import jax.numpy as jnp
-            >>> from jax_dcn.linen import DCNv4
-            >>> block = DCNv4(16, offset_groups=1)
-            >>> params = block.init(jax.random.key(0), jnp.ones((1, 3, 3, 16)))["params"]
-            >>> block.to_torch(params)["offset_mask.bias"].shape
-            (32,)
         """
         return checkpoint.save_v4(self, nn.unbox(params), prefix, padded, allow_ambiguous)

@@ -75,7 +75,7 @@ def _upgraded(
 
 
 class DeformConv(Layer, _PositionalPadding, ConvOptions, _Positional, kw_only=True):
-    """`jax_dcn.nnx.DeformConv` for Linen, with the same options and parameter tree.
+    """[`jax_dcn.nnx.DeformConv`][] for Linen, with the same options and parameters.
 
     It needs no `context_features`, and takes metadata from the initialisers, as Linen does.
 
@@ -104,26 +104,7 @@ class DeformConv(Layer, _PositionalPadding, ConvOptions, _Positional, kw_only=Tr
         *,
         out_sharding: OutSharding = None,
     ) -> jax.Array:
-        """Predicts the offsets and the mask, and convolves `x` with them.
-
-        Args:
-            x: `(*batch, *space, C)`.
-            context: What the predictor reads in place of `x`.
-            base_offsets: `(*batch, *out, G, K, D)`, where any axis but the last may have size 1. It
-                is added to the offsets after `max_offset` and `offset_clip` have bounded them.
-            out_sharding: The sharding of the result on an explicit mesh, as in `nnx.Conv`.
-
-        Returns:
-            `(*batch, *out, features)`.
-
-        Examples:
-            >>> import jax
-            >>> import jax.numpy as jnp
-            >>> from jax_dcn.linen import DeformConv
-            >>> layer, x = DeformConv(4, (3,)), jnp.ones((1, 5, 2))
-            >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
-            (1, 5, 4)
-        """
+        """As [`jax_dcn.nnx.DeformConv.__call__`][]."""
         prediction, x = self.predict(x, context), _checked_input(self, x)
         kernel, bias = _kernel_and_bias(self, x.shape[-1])
         return forward.convolve(
@@ -132,24 +113,7 @@ class DeformConv(Layer, _PositionalPadding, ConvOptions, _Positional, kw_only=Tr
 
     @nn.compact
     def predict(self, x: ArrayLike, context: ArrayLike | None = None) -> Prediction:
-        """The offsets and the mask that a call would use, without any `base_offsets`.
-
-        Args:
-            x: `(*batch, *space, C)`.
-            context: What the predictor reads in place of `x`.
-
-        Returns:
-            The offsets `(*batch, *out, G, K, D)`, and the mask `(*batch, *out, G, K)` or `None`.
-
-        Examples:
-            >>> import jax
-            >>> import jax.numpy as jnp
-            >>> from jax_dcn.linen import DeformConv
-            >>> layer, x = DeformConv(4, (3,)), jnp.ones((1, 5, 2))
-            >>> offsets, mask = layer.apply(layer.init(jax.random.key(0), x), x, method="predict")
-            >>> offsets.shape, mask.shape
-            ((1, 5, 1, 3, 1), (1, 5, 1, 3))
-        """
+        """As [`jax_dcn.nnx.DeformConv.predict`][]."""
         x, default = _checked_input(self, x), None
         context = None if context is None else window.feature_map(self, "context", context)
         if self.predictor is None:
@@ -165,27 +129,11 @@ class DeformConv(Layer, _PositionalPadding, ConvOptions, _Positional, kw_only=Tr
         context_features: int | None = None,
         **options: Any,
     ) -> tuple[Self, Params]:
-        """Upgrades a plain convolution.
+        """As [`jax_dcn.nnx.DeformConv.from_conv`][], but returns a layer and its parameters.
 
         Args:
-            conv: The convolution.
-            params: Its own entry of `variables["params"]`, which is copied.
+            params: The convolution's own entry of `variables["params"]`.
             context_features: The channels of `context`, if they differ from the input's.
-            **options: Further arguments of the constructor, such as `offset_groups`.
-
-        Returns:
-            A layer and its parameters, which have the output of `conv` until they are trained.
-
-        Examples:
-            >>> import jax
-            >>> import jax.numpy as jnp
-            >>> from flax import linen as nn
-            >>> from jax_dcn.linen import DeformConv
-            >>> conv, x = nn.Conv(4, (3,)), jnp.ones((1, 5, 2))
-            >>> y, variables = conv.init_with_output(jax.random.key(0), x)
-            >>> layer, params = DeformConv.from_conv(conv, variables["params"])
-            >>> bool(jnp.allclose(layer.apply({"params": params}, x), y, atol=1e-3))
-            True
         """
         arguments = conv_arguments(conv, nn.Conv, options)
         layer = cls(conv.features, **arguments)
@@ -204,33 +152,7 @@ class DeformConv(Layer, _PositionalPadding, ConvOptions, _Positional, kw_only=Tr
         ignore: Ignore = (),
         **options: Any,
     ) -> tuple[Self, Params]:
-        """Loads one PyTorch module from a checkpoint.
-
-        Args:
-            state: A mapping of names to tensors or arrays, or an open safetensors file.
-            prefix: The module's name in `state`.
-            style: The original: `"mmcv"`, `"detectron2"`, `"dcnv2"`, `"birefnet"`, `"aliked"`,
-                `"basicvsr++"` (MMagic's), `"basicsr_edvr"` or `"basicsr_basicvsr++"`. It sets the
-                modulation, the bounds and the border rule. The shapes give the sizes and groups.
-            strides: The original's strides, which a checkpoint does not record.
-            padding: The original's padding, which is not recorded either.
-            kernel_dilation: The original's dilation, which is not recorded either.
-            ignore: Names or patterns, such as `"norm.*"`, of keys to leave out. Any other key under
-                `prefix` that is not read is an error.
-            **options: Further arguments of the constructor.
-
-        Returns:
-            The layer and its parameters, which are copies.
-
-        Examples:
-            >>> import jax.numpy as jnp
-            >>> from jax_dcn.linen import DeformConv
-            >>> state = {"weight": jnp.ones((4, 2, 3, 3)), "conv_offset.bias": jnp.zeros(27)}
-            >>> state["conv_offset.weight"] = jnp.zeros((27, 2, 3, 3))
-            >>> layer, params = DeformConv.from_torch(state, style="mmcv", padding=1)
-            >>> layer.modulation, params["kernel"].shape
-            ('sigmoid', (3, 3, 2, 4))
-        """
+        """As [`jax_dcn.nnx.DeformConv.from_torch`][], but returns a layer and its parameters."""
         options |= {"strides": strides, "padding": padding, "kernel_dilation": kernel_dilation}
         loaded = checkpoint.load(Checkpoint(state, prefix, ignore), style, options)
         del loaded.arguments["in_features"], loaded.arguments["context_features"]
@@ -246,33 +168,17 @@ class DeformConv(Layer, _PositionalPadding, ConvOptions, _Positional, kw_only=Tr
         style: str,
         allow_ambiguous: bool = False,
     ) -> Written:
-        """The reverse of `from_torch`. It raises if the original would compute something else.
+        """As [`jax_dcn.nnx.DeformConv.to_torch`][].
 
         Args:
             params: The layer's own entry of `variables["params"]`.
-            prefix: The module's name in the result.
-            style: As in `from_torch`.
-            allow_ambiguous: Writes the layer even if its shapes would make `from_torch` infer other
-                groups.
-
-        Returns:
-            NumPy arrays under the original's names. They are copies.
-
-        Examples:
-            >>> import jax
-            >>> import jax.numpy as jnp
-            >>> from jax_dcn.linen import DeformConv
-            >>> layer = DeformConv(4, (3,))
-            >>> params = layer.init(jax.random.key(0), jnp.ones((1, 5, 2)))["params"]
-            >>> sorted(layer.to_torch(params, style="mmcv"))
-            ['bias', 'conv_offset.bias', 'conv_offset.weight', 'weight']
         """
         is_default = self.predictor is None
         return checkpoint.save(self, nn.unbox(params), prefix, style, allow_ambiguous, is_default)
 
 
 class DeformConvTranspose(Layer, _PositionalPadding, TransposeOptions, _Positional, kw_only=True):
-    """`jax_dcn.nnx.DeformConvTranspose` for Linen, with the same options and parameter tree.
+    """[`jax_dcn.nnx.DeformConvTranspose`][] for Linen, with the same options and parameters.
 
     It takes metadata from the initialisers, as Linen does.
 
@@ -298,25 +204,7 @@ class DeformConvTranspose(Layer, _PositionalPadding, TransposeOptions, _Position
         output_shape: Sequence[int] | None = None,
         out_sharding: OutSharding = None,
     ) -> jax.Array:
-        """Predicts the offsets and the mask, and spreads `x` with them.
-
-        Args:
-            x: `(*batch, *space, C)`.
-            output_shape: One of the sizes that a strided convolution turns into `space`. The
-                default is that of Flax's `ConvTranspose`.
-            out_sharding: The sharding of the result on an explicit mesh, as in `nnx.Conv`.
-
-        Returns:
-            `(*batch, *output_shape, features)`.
-
-        Examples:
-            >>> import jax
-            >>> import jax.numpy as jnp
-            >>> from jax_dcn.linen import DeformConvTranspose
-            >>> layer, x = DeformConvTranspose(4, (3,), 2), jnp.ones((1, 5, 2))
-            >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
-            (1, 10, 4)
-        """
+        """As [`jax_dcn.nnx.DeformConvTranspose.__call__`][]."""
         prediction, x = self.predict(x), _checked_input(self, x)
         kernel, bias = _kernel_and_bias(self, x.shape[-1])
         return transposed.convolve(
@@ -325,22 +213,7 @@ class DeformConvTranspose(Layer, _PositionalPadding, TransposeOptions, _Position
 
     @nn.compact
     def predict(self, x: ArrayLike) -> Prediction:
-        """The offsets and the mask that a call would use.
-
-        Args:
-            x: `(*batch, *space, C)`.
-
-        Returns:
-            The offsets `(*batch, *space, G, K, D)`, and the mask without D, or `None`.
-
-        Examples:
-            >>> import jax
-            >>> import jax.numpy as jnp
-            >>> from jax_dcn.linen import DeformConvTranspose
-            >>> layer, x = DeformConvTranspose(4, (3,), 2), jnp.ones((1, 5, 2))
-            >>> layer.apply(layer.init(jax.random.key(0), x), x, method="predict")[0].shape
-            (1, 5, 1, 3, 1)
-        """
+        """As [`jax_dcn.nnx.DeformConvTranspose.predict`][]."""
         x, default = _checked_input(self, x), None
         if self.predictor is None:
             default = as_function(self, "predictor", transposed.default_predictor(self))
@@ -350,26 +223,10 @@ class DeformConvTranspose(Layer, _PositionalPadding, TransposeOptions, _Position
     def from_conv(
         cls, conv: nn.ConvTranspose, params: Mapping[str, Any], **options: Any
     ) -> tuple[Self, Params]:
-        """Upgrades a plain transposed convolution.
+        """As [`jax_dcn.nnx.DeformConvTranspose.from_conv`][], but returns `(layer, params)`.
 
         Args:
-            conv: The convolution.
-            params: Its own entry of `variables["params"]`, which is copied.
-            **options: Further arguments of the constructor, such as `offset_groups`.
-
-        Returns:
-            A layer and its parameters, which have the output of `conv` until they are trained.
-
-        Examples:
-            >>> import jax
-            >>> import jax.numpy as jnp
-            >>> from flax import linen as nn
-            >>> from jax_dcn.linen import DeformConvTranspose
-            >>> conv, x = nn.ConvTranspose(4, (3,), (2,)), jnp.ones((1, 5, 2))
-            >>> y, variables = conv.init_with_output(jax.random.key(0), x)
-            >>> layer, params = DeformConvTranspose.from_conv(conv, variables["params"])
-            >>> bool(jnp.allclose(layer.apply({"params": params}, x), y, atol=1e-3))
-            True
+            params: The convolution's own entry of `variables["params"]`.
         """
         arguments = transpose_arguments(conv, nn.ConvTranspose, options)
         layer = cls(conv.features, **arguments)

@@ -145,33 +145,14 @@ class DCNv3(_Block, V3Options):
 class DCNv4(_Block, V4Options):
     """FlashInternImage's block: `DCNv3` with one linear predictor, and no softmax.
 
+    The arguments that are not listed here are as in [`jax_dcn.nnx.DCNv3`][].
+
     Args:
-        features: The channels of the input and of the output.
-        kernel_size: A tuple, with an entry for each of 1, 2 or 3 spatial axes.
-        strides: An int, or one per axis. Each output is predicted at its window's centre.
-        padding: As in `jax_dcn.deform_conv`.
-        kernel_dilation: An int, or one per axis.
-        offset_groups: The number of channel groups that have their own offsets and weights, which
-            the original calls `group`. It divides `features`.
-        offset_scale: Multiplies the offsets, and stretches the grid of taps about its centre.
-        remove_center: Drops the middle tap, which then reads no pixel. It needs odd sizes.
         center_feature_scale: Adds a sigmoid gate per group, which reads the weighted sum
             and blends in the projected input.
-        border: What lies outside the image, as in `jax_dcn.deform_conv`. The default is that of
-            the original's CUDA kernels. The depthwise convolution pads by it too.
         dw_kernel_size: The size of a depthwise convolution before the predictor, if there is one.
         output_bias: Whether the output projection has a bias.
         without_pointwise: Drops both projections.
-        kernel_init: Initialises the projections' kernels.
-        bias_init: Initialises the projections' biases.
-        dtype: The dtype of the computation and the result. By default, it follows the inputs and
-            the parameters. Positions and their weights are always computed in float32 or better.
-        param_dtype: The dtype of the parameters.
-        precision: The precision of the matrix products.
-        implementation: As in `jax_dcn.deform_conv`.
-        workspace_bytes: As in `jax_dcn.deform_conv`.
-        reproducible: As in `jax_dcn.deform_conv`.
-        rngs: The random keys of the initialisers.
 
     Examples:
         >>> from flax import nnx

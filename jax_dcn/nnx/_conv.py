@@ -318,42 +318,15 @@ class DeformConv(_Convolution, ConvOptions):
 class DeformConvTranspose(_Convolution, TransposeOptions):
     """A transposed deformable convolution that predicts its own offsets and mask, in 1D to 3D.
 
-    In the shapes, D counts the spatial axes, K the kernel's taps, and G the offset groups.
+    The arguments that are not listed here, and the letters, are as in [`jax_dcn.nnx.DeformConv`][].
 
     Args:
-        in_features: The channels of the input.
-        out_features: The channels of the output.
-        kernel_size: A tuple, with an entry for each of 1, 2 or 3 spatial axes.
-        strides: An int, or one per axis.
         padding: As in `nnx.ConvTranspose`.
         transpose_kernel: As in `nnx.ConvTranspose`, whose layout the kernel has.
         offset_groups: G, the number of groups of output channels that have their own offsets.
         predictor: Maps `x` to `(*batch, *space, channels)`: G*K*D offsets, in the result's pixels,
             then G*K mask logits unless `modulation` is `None`. The default is a zero-initialised
             convolution of `kernel_size` that keeps the size of `x`.
-        kernel_dilation: An int, or one per axis.
-        feature_group_count: As in Flax's convolutions.
-        use_bias: Whether to add a bias.
-        modulation: Turns logits into the mask: `"2sigmoid"`, `"sigmoid"`, `"softmax"` (over the
-            taps), `"identity"`, or `None` for no mask (DCNv1).
-        max_offset: Bounds the predicted offsets by `max_offset * tanh`.
-        border: What lies outside the image, as in `jax_dcn.deform_conv`. The default predictor
-            pads by it too.
-        kernel_init: Initialises the kernel. It may come from `with_partitioning`.
-        bias_init: Initialises the bias.
-        kernel_metadata: Metadata, such as a sharding, for the kernel's `nnx.Param`.
-        bias_metadata: Metadata, such as a sharding, for the bias's `nnx.Param`.
-        dtype: The dtype of the computation and the result. By default, it follows the inputs and
-            the parameters. Positions and their weights are always computed in float32 or better.
-        param_dtype: The dtype of the parameters.
-        precision: The precision of the matrix products.
-        implementation: As in `jax_dcn.deform_conv`.
-        workspace_bytes: As in `jax_dcn.deform_conv`.
-        reproducible: As in `jax_dcn.deform_conv`.
-        mask: Flax's mask of the kernel. It must be `None`.
-        preferred_element_type: It must be `None`. Use `dtype`.
-        promote_dtype: It must be `None`, or Flax's default. Use `dtype`.
-        rngs: The random keys of the initialisers.
 
     Examples:
         >>> from flax import nnx
