@@ -21,7 +21,7 @@ Params = dict[str, Any]
 Arguments = dict[str, Any]
 # Offsets, and the mask if the layer has one.
 Prediction = tuple[jax.Array, jax.Array | None]
-# Records the arrays that it gets as keywords. It is None unless the caller is capturing them.
+# A function that records arrays by keyword, or None if the caller captures no intermediates.
 Sow = Callable[..., None] | None
 
 _Options = TypeVar("_Options", bound=Options)

@@ -3,7 +3,7 @@
 Flax has one dtype for a layer's product, its bias and their derivatives. Ours differ:
 
 - A bias is added in float32, because a CPU sums its gradient in the dtype of the addition, and a
-  bfloat16 sum stops growing after a few hundred terms.
+  bfloat16 sum stops growing once each term is below its rounding error.
 - A head's result is float32, because bfloat16 rounds an offset of 20 pixels to eighths.
 - In a bfloat16 layer, a head's derivatives are bfloat16 products like all others, which are about
   twice as fast on a GPU.

@@ -43,7 +43,7 @@ class Options:
 class _ConvAttributes(Options):
     """The attributes that the convolutions of NNX and Linen declare themselves.
 
-    They are not fields here, because inherited fields would precede the numbers of features.
+    As fields of this class, the two would come before the numbers of features in a constructor.
     """
 
     kernel_size: Sequence[int]

@@ -112,7 +112,7 @@ class Checkpoint:
         return [name.removeprefix(start) for name in self._keys if name.startswith(start)]
 
     def unread(self, names: Sequence[str]) -> list[str]:
-        """The module's keys that are not in `names`, with those of any sibling that `names` has."""
+        """The keys outside `names`, of this module and of any sibling module in `names`."""
         siblings = [name.partition(".")[0] + "." for name in names if name.startswith("_")]
         starts, read = tuple(map(self.key, ("", *siblings))), set(map(self.key, names))
         return [name for name in self._keys if name.startswith(starts) and name not in read]
@@ -122,14 +122,14 @@ class Checkpoint:
     ) -> None:
         """Raises unless the module has all of `names`, and no other key but the `optional` ones.
 
-        Every loader calls this with what it reads, so that no key is dropped without a word.
+        Every loader passes the keys that it reads, so no other key is silently dropped.
         """
         missing = [self.key(name) for name in names if name not in self]
         unread = self.unread([*names, *optional])
         relative = [name.removeprefix(self.key("")) for name in unread]
         cures = [text for p, text in _CURES.items() if any(re.search(p, n) for n in relative)]
         lacks = f"state lacks {missing}, which {owner} needs. " if missing else ""
-        # With nothing of the layer there, the other keys are probably those of a whole model.
+        # If none of the layer's keys is present, the state is probably a whole model's.
         if missing and (not unread or len(missing) == len(names)):
             raise ValueError(lacks + " ".join([cure or self._whereabouts(names), *cures]))
         if unread:

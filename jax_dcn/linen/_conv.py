@@ -77,11 +77,11 @@ def _upgraded(
 class DeformConv(Layer, _PositionalPadding, ConvOptions, _Positional, kw_only=True):
     """[`jax_dcn.nnx.DeformConv`][] for Linen, with the same options and parameters.
 
-    It needs no `context_features`, and takes metadata from the initialisers, as Linen does.
+    This layer needs no `context_features`, and takes metadata from the initialisers, as Linen does.
 
     Args:
         features: The channels of the output, in place of `in_features` and `out_features`.
-        conv_general_dilated_cls: It must be `None`.
+        conv_general_dilated_cls: Must be `None`.
 
     Examples:
         >>> import jax
@@ -180,7 +180,7 @@ class DeformConv(Layer, _PositionalPadding, ConvOptions, _Positional, kw_only=Tr
 class DeformConvTranspose(Layer, _PositionalPadding, TransposeOptions, _Positional, kw_only=True):
     """[`jax_dcn.nnx.DeformConvTranspose`][] for Linen, with the same options and parameters.
 
-    It takes metadata from the initialisers, as Linen does.
+    This layer takes metadata from the initialisers, as Linen does.
 
     Args:
         features: The channels of the output, in place of `in_features` and `out_features`.

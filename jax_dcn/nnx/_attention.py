@@ -36,7 +36,7 @@ class DeformAttention(Layer, AttentionOptions):
         border: What lies outside a level, as in `jax_dcn.deform_conv`.
         kernel_init: Initialises the projections' kernels.
         bias_init: Initialises the projections' biases.
-        dtype: The dtype of the computation and the result. By default, it follows the inputs and
+        dtype: The dtype of the computation and the result. The default follows the inputs and
             the parameters. Positions and their weights are always computed in float32 or better.
         param_dtype: The dtype of the parameters.
         precision: The precision of the matrix products.
@@ -161,7 +161,7 @@ class DeformAttention(Layer, AttentionOptions):
         return from_loaded(cls, checkpoint.load(Checkpoint(state, prefix, ignore), options))
 
     def to_torch(self, prefix: str = "", *, style: str | None = None) -> Written:
-        """The reverse of `from_torch`. It raises if the original would compute something else.
+        """Reverses `from_torch`, or raises if the original would compute something else.
 
         Args:
             prefix: The module's name in the result.
@@ -170,7 +170,7 @@ class DeformAttention(Layer, AttentionOptions):
                 first of these that can hold the layer.
 
         Returns:
-            NumPy arrays under the original's names. They are copies.
+            NumPy copies of the weights, under the original's names.
 
         Examples:
             >>> from flax import nnx

@@ -103,7 +103,7 @@ class DCNv3(_Block, V3Options):
         use_running_average: As in Flax's batch norm. `train()` and `eval()` switch it.
         kernel_init: Initialises the projections' kernels.
         bias_init: Initialises the projections' biases.
-        dtype: The dtype of the computation and the result. By default, it follows the inputs and
+        dtype: The dtype of the computation and the result. The default follows the inputs and
             the parameters. Positions and their weights are always computed in float32 or better.
         param_dtype: The dtype of the parameters.
         precision: The precision of the matrix products.
@@ -122,13 +122,13 @@ class DCNv3(_Block, V3Options):
     _load = staticmethod(checkpoint.load_v3)
 
     def to_torch(self, prefix: str = "") -> Written:
-        """The reverse of `from_torch`. It raises if the original would compute something else.
+        """Reverses `from_torch`, or raises if the original would compute something else.
 
         Args:
             prefix: The module's name in the result.
 
         Returns:
-            NumPy arrays under the original's names. They are copies.
+            NumPy copies of the weights, under the original's names.
 
         Examples:
             >>> from flax import nnx
@@ -166,7 +166,7 @@ class DCNv4(_Block, V4Options):
     def to_torch(
         self, prefix: str = "", *, padded: bool = True, allow_ambiguous: bool = False
     ) -> Written:
-        """The reverse of `from_torch`. It raises if the original would compute something else.
+        """Reverses `from_torch`, or raises if the original would compute something else.
 
         Args:
             prefix: The module's name in the result.
@@ -175,7 +175,7 @@ class DCNv4(_Block, V4Options):
                 groups.
 
         Returns:
-            NumPy arrays under the original's names. They are copies.
+            NumPy copies of the weights, under the original's names.
 
         Examples:
             >>> from flax import nnx

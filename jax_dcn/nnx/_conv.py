@@ -122,8 +122,8 @@ class DeformConv(_Convolution, ConvOptions):
         offset_clip: Clips the offsets hard, at this fraction of the longest side of `x`.
         hidden_features: The widths of convolutions to put before the default predictor's last.
             Each has `kernel_size`, stride 1 and `"SAME"` padding, and a leaky ReLU of slope 0.1.
-        context_features: The channels of `context`, if they differ from `in_features`. A layer
-            that is given them must be called with a `context`.
+        context_features: The channels of `context`, if they differ from `in_features`. With
+            this argument, every call must pass a `context`.
         predictor: Maps `context`, or else `x`, to `(*batch, *out, channels)`: G*K*D offsets in
             (G, K, D) order, then G*K mask logits unless `modulation` is `None`. The default is a
             zero-initialised convolution with the layer's geometry.
@@ -135,22 +135,22 @@ class DeformConv(_Convolution, ConvOptions):
         max_offset: Bounds the predicted offsets by `max_offset * tanh`.
         border: What lies outside the image, as in `jax_dcn.deform_conv`. The default predictor
             pads by it too.
-        kernel_init: Initialises the kernel. It may come from `with_partitioning`.
+        kernel_init: Initialises the kernel, and may come from `with_partitioning`.
         bias_init: Initialises the bias.
         kernel_metadata: Metadata, such as a sharding, for the kernel's `nnx.Param`.
         bias_metadata: Metadata, such as a sharding, for the bias's `nnx.Param`.
-        dtype: The dtype of the computation and the result. By default, it follows the inputs and
+        dtype: The dtype of the computation and the result. The default follows the inputs and
             the parameters. Positions and their weights are always computed in float32 or better.
         param_dtype: The dtype of the parameters.
         precision: The precision of the matrix products.
         implementation: As in `jax_dcn.deform_conv`.
         workspace_bytes: As in `jax_dcn.deform_conv`.
         reproducible: As in `jax_dcn.deform_conv`.
-        mask: Flax's mask of the kernel. It must be `None`.
-        preferred_element_type: It must be `None`. Use `dtype`.
-        promote_dtype: It must be `None`, or Flax's default. Use `dtype`.
-        input_dilation: It must be 1. Use `DeformConvTranspose`.
-        conv_general_dilated: It must be `None`, or Flax's default.
+        mask: Flax's mask of the kernel, which must be `None`.
+        preferred_element_type: Must be `None`. Use `dtype`.
+        promote_dtype: Must be `None`, or Flax's default. Use `dtype`.
+        input_dilation: Must be 1. Use `DeformConvTranspose`.
+        conv_general_dilated: Must be `None`, or Flax's default.
         rngs: The random keys of the initialisers.
 
     Examples:
@@ -177,8 +177,8 @@ class DeformConv(_Convolution, ConvOptions):
         Args:
             x: `(*batch, *space, C)`.
             context: What the predictor reads in place of `x`.
-            base_offsets: `(*batch, *out, G, K, D)`, where any axis but the last may have size 1. It
-                is added to the offsets after `max_offset` and `offset_clip` have bounded them.
+            base_offsets: `(*batch, *out, G, K, D)`, where any axis but the last may have size 1.
+                Added to the predicted offsets after `max_offset` and `offset_clip` bound them.
             out_sharding: The sharding of the result on an explicit mesh, as in `nnx.Conv`.
 
         Returns:
@@ -229,8 +229,8 @@ class DeformConv(_Convolution, ConvOptions):
         """Upgrades a plain convolution.
 
         Args:
-            conv: The convolution, whose parameters are copied with their shardings. It may be
-                abstract, or a stack from `nnx.vmap`, and the result is then the same.
+            conv: The convolution, whose parameters are copied with their shardings. An
+                abstract one gives an abstract layer, and a stack from `nnx.vmap` gives a stack.
             rngs: The random keys of the initialisers.
             **options: Further arguments of the constructor, such as `offset_groups`.
 
@@ -292,7 +292,7 @@ class DeformConv(_Convolution, ConvOptions):
         return from_loaded(cls, checkpoint.load(Checkpoint(state, prefix, ignore), style, options))
 
     def to_torch(self, prefix: str = "", *, style: str, allow_ambiguous: bool = False) -> Written:
-        """The reverse of `from_torch`. It raises if the original would compute something else.
+        """Reverses `from_torch`, or raises if the original would compute something else.
 
         Args:
             prefix: The module's name in the result.
@@ -301,7 +301,7 @@ class DeformConv(_Convolution, ConvOptions):
                 groups.
 
         Returns:
-            NumPy arrays under the original's names. They are copies.
+            NumPy copies of the weights, under the original's names.
 
         Examples:
             >>> from flax import nnx
@@ -392,8 +392,8 @@ class DeformConvTranspose(_Convolution, TransposeOptions):
         """Upgrades a plain transposed convolution.
 
         Args:
-            conv: The convolution, whose parameters are copied with their shardings. It may be
-                abstract, or a stack from `nnx.vmap`, and the result is then the same.
+            conv: The convolution, whose parameters are copied with their shardings. An
+                abstract one gives an abstract layer, and a stack from `nnx.vmap` gives a stack.
             rngs: The random keys of the initialisers.
             **options: Further arguments of the constructor, such as `offset_groups`.
 

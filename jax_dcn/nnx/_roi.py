@@ -28,7 +28,7 @@ class DeformRoIPool(Layer, PoolOptions):
         hidden_features: The width of the predictors' hidden layers.
         offset_scale: Turns a prediction into a fraction of the box's size, as MMCV's `gamma` does.
         modulated: Multiplies each bin by a predicted sigmoid (DCNv2), which starts at 0.5.
-        dtype: The dtype of the computation and the result. By default, it follows the inputs and
+        dtype: The dtype of the computation and the result. The default follows the inputs and
             the parameters. Positions and their weights are always computed in float32 or better.
         param_dtype: The dtype of the parameters.
         precision: The precision of the matrix products.
@@ -131,13 +131,13 @@ class DeformRoIPool(Layer, PoolOptions):
         return from_loaded(cls, checkpoint.load(Checkpoint(state, prefix, ignore), options))
 
     def to_torch(self, prefix: str = "") -> Written:
-        """The reverse of `from_torch`. It raises if MMCV would compute something else.
+        """Reverses `from_torch`, or raises if MMCV would compute something else.
 
         Args:
             prefix: The module's name in the result.
 
         Returns:
-            NumPy arrays under the original's names. They are copies.
+            NumPy copies of the weights, under the original's names.
 
         Examples:
             >>> from flax import nnx

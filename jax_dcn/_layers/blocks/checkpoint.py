@@ -45,7 +45,7 @@ def _v4_width(outputs: int) -> int:
 
 
 def _present(checkpoint: Checkpoint, *names: str) -> tuple[str, ...]:
-    """All of `names` if the checkpoint has any part of them, else none."""
+    """All of `names` if the checkpoint has a part of any of these modules, else none."""
     parts = weights_and_biases(_stems(names).values())
     return names if any(part in checkpoint for part in parts) else ()
 

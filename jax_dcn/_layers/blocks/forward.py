@@ -128,8 +128,8 @@ def _tap_pixels(layer: BlockOptions) -> np.ndarray:
 def _operator_window(layer: BlockOptions, own: Window) -> tuple[Window, Any]:
     """The window that the operator slides, and its `padding` argument.
 
-    Without a centre, it is one row of P taps, which the offsets move into place. Giving the
-    centre a zero weight instead would let a NaN pixel through.
+    With `remove_center`, the window is one row of P taps, which the offsets move into place. Giving
+    the centre a zero weight instead would let a NaN pixel through.
     """
     if not layer.remove_center:
         return own, layer.padding
