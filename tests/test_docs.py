@@ -15,8 +15,8 @@ from tests.native import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # `jax_dcn.onnx` has no names. `jax_dcn.torchax` needs torch, so tests/torchax runs its example.
 MODULES = ["jax_dcn", "jax_dcn.nnx", "jax_dcn.linen", "jax_dcn.compat", "jax_dcn.plot"]
-# These pass `*args` or `**kwargs` on, to the caller's function or to a layer's constructor.
-FORWARDING = (".count_flops", ".from_conv", ".from_torch")
+# These pass `*args` or `**kwargs` on, to a function or to a layer's constructor.
+FORWARDING = (".count_flops", ".from_conv", ".from_torch", ".make_deformable", ".results_saveable")
 
 
 def anchors(page):

@@ -79,16 +79,11 @@ def _bind(like: Term, inputs: Sequence[Arrays]) -> Arrays:
 
 @deform_p.def_abstract_eval
 def _abstract_eval(*avals: Any, term: Term) -> list[Any]:
-    operands, rank = term.unflatten(avals)[0], len(term.batch)
-    x, positions = operands["x"], position_shape(operands)[rank:]
+    operands = term.operands(avals)
     term.spec.grid.check_size("x", *term.example_sizes(operands), offset_groups(operands))
-    tails = {role: aval.shape[rank:] for role, aval in operands.items()}
-    tails["result"] = (*positions, *term.spec.result_tail(operands))
+    x = operands["x"]
     like = x.update(weak_type=False, sharding=x.sharding.update(spec=jax.P()))
-    return [
-        like.update(shape=(*batch, *tails[role]), dtype=operands.get(role, x).dtype)
-        for role, batch in term.outputs
-    ]
+    return [like.update(shape=o.shape, dtype=o.dtype) for o in term.output_types(avals).values()]
 
 
 def _nonzero(arrays: dict[str, Any]) -> Arrays:
