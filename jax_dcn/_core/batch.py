@@ -61,7 +61,7 @@ def _swapped(array: jax.Array, axis: int, groups: int, examples: int) -> jax.Arr
 
 
 def separate_roles(term: Term, arrays: Sequence[jax.Array], axis: int) -> set[str]:
-    """The roles in which each example needs its own arrays. None, if `axis` merges as it is."""
+    """The roles in which each example needs its own arrays, unless `axis` merges as it is."""
     every = _inputs_and_outputs(term, arrays)
     varying = {"position", *(traits(role).per for role, a in every if a.shape[axis] != 1)}
     if "call" in varying:

@@ -1,7 +1,8 @@
 """The memory that a call may use for temporary arrays, and how its stages divide it.
 
 The budget starts as the user's `workspace_bytes`. Each stage of the lowering spends some of it and
-hands the rest on, and the last stage sizes its tiles by what is left. Every share is defined here.
+hands the rest on. A back end divides what is left by itself, with the help of the shares below, or
+for the CPU kernels in `xla_ffi/cpu/planner.h`.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""The roles that the primitive's arrays play. This table is all that the core knows of them.
+"""The roles that the primitive's arrays play, and the traits by which most rules tell them apart.
 
 After its batch axes, an array has axes that count pixels, positions or taps, and then a *tail*.
 Group and tap axes of size 1 are shared, like batch axes of size 1.
