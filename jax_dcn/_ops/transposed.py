@@ -109,8 +109,8 @@ def _evaluate(spec: Spec, batch_rank: int, arrays: Arrays, bias: Any) -> jax.Arr
     result = deform_adjoint(spec, batch_rank, promoted(arrays, "result", batch_rank), features)
     # The adjoint drops a tap whose position is NaN, which would hide that training has diverged.
     nans = jax.lax.stop_gradient(jnp.where(jnp.isnan(offsets), offsets, 0))
-    zero_or_nan = nans.sum(range(batch_rank, offsets.ndim)).astype(result.dtype)
-    return with_bias(result + jnp.expand_dims(zero_or_nan, range(batch_rank, result.ndim)), bias)
+    one_or_nan = 1 + nans.sum(range(batch_rank, offsets.ndim)).astype(result.dtype)
+    return with_bias(result * jnp.expand_dims(one_or_nan, range(batch_rank, result.ndim)), bias)
 
 
 def _check_kernel(x: jax.Array, kernel: jax.Array, groups: int) -> None:

@@ -84,5 +84,6 @@ def test_a_nan_offset_makes_its_example_nan():
     result, pull = jax.vjp(jax.jit(TRANSPOSED), x, kernel, offsets, mask)
     assert_close(result, expected)
     x_gradient, kernel_gradient, *_ = pull(np.ones_like(result))
-    assert np.argwhere(np.isnan(x_gradient).any(-1)).tolist() == [[0, 1, 1]]
+    assert np.isnan(x_gradient[0, 1, 1]).any()
+    assert np.isfinite(x_gradient[1:]).all()
     assert np.isnan(kernel_gradient).any()
