@@ -18,7 +18,6 @@ from jax_dcn._backends.ranges import loop_over_examples
 from jax_dcn._core import batch, parts, shards
 from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import wide_dtype
-from jax_dcn._static.spec import MeshAxes
 from jax_dcn._static.term import Term
 
 Inputs = Sequence[jax.Array]  # In the order of `Term.input_roles`.
@@ -58,17 +57,20 @@ def _on_devices(place: _Place, term: Term, arrays: Inputs) -> Arrays:
     """Gives each device its shard, as far as the sharding is known or can be guessed."""
     mesh = shards.mesh_of(arrays, place.devices)
     if place.devices == 1 or not (division := shards.choose(term, arrays, mesh)).manual:
-        return _flattened(place, term, arrays, {})
-    inputs, outputs = shards.partitions(term, arrays, division)
-    sums = {role: shards.summed_axes(division, spec) for role, spec in outputs.items()}
+        return _flattened(place, term, arrays)
+    inputs, outputs, sums = shards.partitions(term, arrays, division)
     devices = place.devices // shards.device_count(mesh, division.manual)
 
     def on_device(*arrays: jax.Array) -> Arrays:
         own, origin = shards.on_one_device(term, division, mesh)
-        return _flattened(_Place(place.platform, devices, origin), own, arrays, sums)
+        found = _flattened(_Place(place.platform, devices, origin), own, arrays, sums)
+        return found | {role: found[role][None] for role in sums}
 
     options: dict[str, Any] = {"mesh": mesh, "axis_names": set(division.manual), "check_vma": False}
-    return jax.shard_map(on_device, in_specs=inputs, out_specs=outputs, **options)(*arrays)
+    found = jax.shard_map(on_device, in_specs=inputs, out_specs=outputs, **options)(*arrays)
+    # Unlike a `psum`, this sum becomes a reduce-scatter if its result is wanted sharded.
+    types = term.output_types(arrays)
+    return found | {role: found[role].sum(0).astype(types[role].dtype) for role in sums}
 
 
 def flat_shape(term: Term, role: str, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -77,8 +79,8 @@ def flat_shape(term: Term, role: str, shape: tuple[int, ...]) -> tuple[int, ...]
     return (*shape[:rank], math.prod(shape[rank:end]), *shape[end:])
 
 
-def _flattened(place: _Place, term: Term, arrays: Inputs, sums: dict[str, MeshAxes]) -> Arrays:
-    """Gives the arrays flat shapes. `sums` has the mesh axes over which to sum each output."""
+def _flattened(place: _Place, term: Term, arrays: Inputs, sums: Sequence[str] = ()) -> Arrays:
+    """Gives the arrays flat shapes. The outputs in `sums` come in the dtype that sums run in."""
     counts, outputs = parts.count(term, arrays, place.devices), term.output_types(arrays)
     if place.devices > 1:
         arrays = parts.with_whole_images(term, arrays)
@@ -88,9 +90,8 @@ def _flattened(place: _Place, term: Term, arrays: Inputs, sums: dict[str, MeshAx
     budget = term.spec.budget.shared_by(math.prod(counts) // place.devices)
     found = _in_parts(place, term.with_budget(budget), flat, *enumerate(counts))
     for role, output in outputs.items():
-        if axes := sums.get(role):
-            found[role] = jax.lax.psum(found[role].astype(wide_dtype(output.dtype)), axes)
-        found[role] = found[role].astype(output.dtype).reshape(output.shape)
+        dtype = wide_dtype(output.dtype) if role in sums else output.dtype
+        found[role] = found[role].astype(dtype).reshape(output.shape)
     return found
 
 

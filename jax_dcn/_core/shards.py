@@ -84,8 +84,14 @@ def _can_map(mesh: Any, name: str) -> bool:
     return True
 
 
-def partitions(term: Term, arrays: Sequence[jax.Array], shards: Shards) -> tuple[Any, Any]:
-    """How the term's inputs and outputs are sharded. Every device gets all of an axis of size 1."""
+def partitions(
+    term: Term, arrays: Sequence[jax.Array], shards: Shards
+) -> tuple[Any, Any, list[str]]:
+    """How the term's inputs and outputs are sharded, and the outputs that are sums over devices.
+
+    Such an output has one more axis in front, for the devices' summands. Every device gets all of
+    an axis of size 1.
+    """
     # Each output feature of an ungrouped convolution needs all channels of x.
     is_dense = "kernel" in term.inputs[0] and term.spec.feature_groups == 1
 
@@ -95,10 +101,17 @@ def partitions(term: Term, arrays: Sequence[jax.Array], shards: Shards) -> tuple
             axes |= dict(enumerate(shards.positions, len(term.batch)))
         if channel_axis and (not is_dense or role in ("kernel", "result")):
             axes[array.ndim + channel_axis] = shards.channels
-        return jax.P(*(axes.get(a) or None if n != 1 else None for a, n in enumerate(array.shape)))
+        return [axes.get(axis) or None if n != 1 else None for axis, n in enumerate(array.shape)]
 
-    outputs = {role: partition(role, like) for role, like in term.output_types(arrays).items()}
-    return tuple(map(partition, term.input_roles, arrays)), outputs
+    outputs: dict[str, Any] = {}
+    sums: list[str] = []
+    for role, like in term.output_types(arrays).items():
+        own = partition(role, like)
+        if others := tuple(name for name in shards.dividing if name not in jax.tree.leaves(own)):
+            own.insert(0, others)
+            sums.append(role)
+        outputs[role] = jax.P(*own)
+    return tuple(jax.P(*own) for own in map(partition, term.input_roles, arrays)), outputs, sums
 
 
 def on_one_device(term: Term, shards: Shards, mesh: Any) -> tuple[Term, jax.Array | None]:
@@ -120,8 +133,3 @@ def on_one_device(term: Term, shards: Shards, mesh: Any) -> tuple[Term, jax.Arra
     spec = dataclasses.replace(term.spec, grid=grid, feature_groups=groups)
     outputs = tuple(Output(role, own(batch, shards.batch)) for role, batch in term.outputs)
     return Term(spec, own(term.batch, shards.batch), term.inputs, outputs), origin
-
-
-def summed_axes(shards: Shards, partition: Any) -> MeshAxes:
-    """The mesh axes that divide the work but not an output, so that each device has a summand."""
-    return tuple(name for name in shards.dividing if name not in jax.tree.leaves(tuple(partition)))

@@ -4,6 +4,7 @@
 """
 
 import collections
+import dataclasses
 import functools
 import math
 import re
@@ -129,6 +130,15 @@ def test_each_of_four_cards_holds_what_it_would_alone(name, kind):
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporaries(4) <= 1.1 * temporaries(1)
+
+
+def test_a_sharded_kernel_is_gathered_once_and_its_gradient_is_scattered():
+    mesh = jax.sharding.Mesh(h100s(4).devices, "all", (AxisType.Explicit,))
+    operator = programs.conv(dataclasses.replace(programs.C4, batch=4))
+    axes = dict.fromkeys(("x", "offsets", "mask", "result"), 0) | {"kernel": 3}
+    instructions = hlo.parse(programs.lower_sharded(operator, axes, mesh).compile().as_text())
+    collectives = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all")
+    assert [len(hlo.named(instructions, name)) for name in collectives] == [1, 1, 0, 0]
 
 
 @pytest.mark.parametrize("name", programs.SHARDED)
