@@ -148,8 +148,7 @@ $(VENV)/installed: $(SOURCES)
 	$(call install,$(VENV),--editable ".[dev]")
 
 $(BENCH_VENV)/installed: $(SOURCES) benchmarks/requirements.txt
-	$(call install,$(BENCH_VENV),-Ccmake.define.JAX_DCN_SIMULATOR=ON --editable ".[examples]" \
-		--requirement benchmarks/requirements.txt)
+	$(call install,$(BENCH_VENV),--editable ".[examples]" --requirement benchmarks/requirements.txt)
 
 # The two commands of a GPU user, but for one architecture, and with a JAX that the flax extra takes.
 # An nvcc that fails hides any toolkit's.

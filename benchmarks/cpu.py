@@ -19,7 +19,6 @@ from benchmarks import (
     contender,
     coordinates,
     correlation,
-    many_cores,
     overheads,
     peers,
     regions,
@@ -241,7 +240,6 @@ SECTIONS: dict[str, Callable[..., str]] = {
     "compiling": overheads.compiling,
     "scaling": scaling,
     "sharded": sharding.sharded,
-    "many_cores": many_cores.simulation,
 }
 
 

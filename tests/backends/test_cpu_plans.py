@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import replay
 from tests import native
 from tests.cases import (
     TOLERANCE,
@@ -42,7 +41,7 @@ def _on_all_workers(request):
 def plans_of(run, workers):
     """The plans of the calls that `run` makes on `workers`, where 0 is this machine's own."""
     kernels = importlib.import_module("jax_dcn._cpu_kernels")
-    return kernels.rehearse(workers, lambda: jax.block_until_ready(run()))["plans"]
+    return kernels.rehearse(workers, lambda: jax.block_until_ready(run()))
 
 
 def rehearsed(run, workers):
@@ -233,11 +232,3 @@ print(rehearsed(lambda: train(TALL.operands(), TALL.cotangent()), 0)[1]["section
 """
     done = native.python(code, PJRT_NPROC="16")
     assert done.stdout.strip() == "16", done.stderr
-
-
-def test_a_replay_waits_for_the_last_task_of_each_loop(implementation):
-    inner = replay.Loop("inner", 2, [replay.Task(1), replay.Task(1)])
-    tasks = [replay.Task(3), replay.Task(1, [inner]), replay.Task(2)]
-    call = replay.Task(10, [replay.Loop("outer", 2, tasks)])
-    assert call.work() == 18
-    assert call.replay() == pytest.approx(14 + 2 * replay.BARRIER_SECONDS, abs=1e-9)

@@ -22,8 +22,7 @@ Workers::Workers(xla::ffi::ThreadPool& pool, int64_t most, Rehearsal*)
 
 void Workers::announce(const Plan&) const {}
 
-void Workers::dispatch(const char*, int64_t tasks, const void* work,
-                       void (*call)(const void*, Turn&)) const {
+void Workers::dispatch(int64_t tasks, const void* work, void (*call)(const void*, Turn&)) const {
   struct OneTask final : Turn {
     bool advance() override { return false; }
   } turn;

@@ -1,6 +1,4 @@
 add_kernel_module(_cpu_kernels module.cc handlers.cc workers.cc)
-option(JAX_DCN_SIMULATOR "Time the tasks of rehearsed calls, for the benchmark's simulation" OFF)
-target_compile_definitions(_cpu_kernels PRIVATE $<$<BOOL:${JAX_DCN_SIMULATOR}>:JAX_DCN_SIMULATOR>)
 
 # The linker keeps the first copy of a template that several variants share, such as one of the
 # standard library's. So they are added from the oldest instruction set to the newest.

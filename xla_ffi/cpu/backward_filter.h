@@ -56,7 +56,7 @@ class TransposedKernel final : public SharedKernel<T> {
         matrix_size_(this->size() / matrices.count),
         packed_(problem.x_gradient || problem.has_dots() ? this->size() / kPerWord : 0) {
     if (!is_needed()) return;
-    for_each_panel("transpose the kernel", workers, [&](int64_t matrix, Range panel) {
+    for_each_panel(workers, [&](int64_t matrix, Range panel) {
       const int64_t lanes = round_up(panel.count, kLanes<T>);
       T* to = &packed_[start(matrix, panel) / kPerWord];
       if (panel.count < lanes) std::fill_n(to, lanes * matrices.width / kPerWord, T(0));
@@ -81,7 +81,7 @@ class TransposedKernel final : public SharedKernel<T> {
   }
 
   void write(T* gradient, const Workers& workers) const override {
-    for_each_panel("write the kernel's gradient", workers, [&](int64_t matrix, Range panel) {
+    for_each_panel(workers, [&](int64_t matrix, Range panel) {
       const T* from = this->totals() + start(matrix, panel);
       const int64_t lanes = round_up(panel.count, kLanes<T>);
       matrices.template for_each_transposed<1>(matrix, panel,
@@ -95,10 +95,10 @@ class TransposedKernel final : public SharedKernel<T> {
 
  private:
   template <class Body>
-  void for_each_panel(const char* name, const Workers& workers, const Body& body) const {
+  void for_each_panel(const Workers& workers, const Body& body) const {
     const Range rows{0, matrices.depth};
     const int64_t panels = rows.pieces(kPanel<T>);
-    workers.run(name, matrices.count * panels,
+    workers.run(matrices.count * panels,
                 [&](int64_t task) { body(task / panels, rows.piece(task % panels, kPanel<T>)); });
   }
 

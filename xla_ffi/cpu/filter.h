@@ -116,7 +116,7 @@ class ForwardProduct final : public ForwardFilter<T> {
         packed_(kernel_.count * group_size_) {
     const Range rows{0, kernel_.count * depth_}, features{0, kernel_.width};
     const int64_t size = ceil_div(kPackedByTask, kernel_.width);
-    workers.run("pack the kernel", rows.pieces(size), [&](int64_t task) {
+    workers.run(rows.pieces(size), [&](int64_t task) {
       const Range own = rows.piece(task, size), groups = own.in_units(depth_);
       for (int64_t group = groups.first; group < groups.end(); ++group) {
         const Range some = own.within({group * depth_, depth_});

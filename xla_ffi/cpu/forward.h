@@ -39,7 +39,7 @@ class Forward : Pass<T, Rank> {
         if (problem_.op == Operator::kConv) multiply(memory, images, own);
       };
       const auto make = [&] { return WorkerMemory(*this); };
-      workers_.run("portions", rows.pieces(plan_.portion_rows), make, run_portion);
+      workers_.run(rows.pieces(plan_.portion_rows), make, run_portion);
     });
   }
 

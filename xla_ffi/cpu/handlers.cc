@@ -9,7 +9,6 @@
 
 #include "common/separable_calls.h"
 #include "cpu/problem.h"
-#include "cpu/rehearsal.h"
 #include "cpu/widened.h"
 
 namespace jax_dcn::cpu {
@@ -26,6 +25,9 @@ namespace {
 // Less work than this, in multiplications, is done before another thread would wake.
 constexpr double kWorkPerThread = 2e6;
 std::atomic<double> work_per_thread{kWorkPerThread};
+
+std::mutex rehearsal_mutex;
+std::shared_ptr<Rehearsal> current_rehearsal;
 
 using Variant = std::pair<const char*, Kernels>;
 
@@ -71,10 +73,11 @@ void show_order_of_calls() {
 // Calls `body` with as many workers as the work is worth.
 template <class Body>
 void with_workers(double work, ffi::ThreadPool& pool, const Body& body) {
-  const Rehearsal::Call call;
+  std::unique_lock<std::mutex> lock(rehearsal_mutex);
+  const std::shared_ptr<Rehearsal> rehearsal = current_rehearsal;
+  lock.unlock();
   show_order_of_calls();
-  body(
-      Workers(pool, static_cast<int64_t>(std::min(work / work_per_thread, 1e6)), call.rehearsal()));
+  body(Workers(pool, static_cast<int64_t>(std::min(work / work_per_thread, 1e6)), rehearsal.get()));
   show_order_of_calls();
 }
 
@@ -236,6 +239,11 @@ std::vector<std::string> variants() {
 void use_variant(size_t index) { chosen = &supported().at(index).second; }
 
 void divide_small_calls(bool divides) { work_per_thread = divides ? 1 : kWorkPerThread; }
+
+void set_rehearsal(std::shared_ptr<Rehearsal> rehearsal) {
+  const std::lock_guard<std::mutex> lock(rehearsal_mutex);
+  current_rehearsal = std::move(rehearsal);
+}
 
 }  // namespace jax_dcn::cpu
 

@@ -1,9 +1,11 @@
 // The CPU custom calls. docs/contributing.md lists their buffers and attributes.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "cpu/rehearsal.h"
 #include "xla/ffi/api/c_api.h"
 
 extern "C" {
@@ -20,5 +22,7 @@ std::vector<std::string> variants();
 void use_variant(size_t index);
 // For tests: a call then takes every worker, however little work it has.
 void divide_small_calls(bool divides);
+// For tests: calls that start from now on belong to this rehearsal, or to none if it is null.
+void set_rehearsal(std::shared_ptr<Rehearsal> rehearsal);
 
 }  // namespace jax_dcn::cpu

@@ -26,7 +26,7 @@ class Addends {
 
   void add_up(const Workers& workers) const {
     const int64_t parts = workers.count(), count = sums_.size();
-    workers.run("add up", parts * count, [&](int64_t task) {
+    workers.run(parts * count, [&](int64_t task) {
       const Sum& sum = sums_[task % count];
       const Range own = sum.entries.part(task / count, parts);
       for (int64_t index = 0; index < own.pieces(kCachedEntries); ++index) {
@@ -108,7 +108,7 @@ void run_jobs(const Problem<T>& problem, const Workers& workers) {
   }
 
   const Workers team = workers.team(workers.count() / jobs);
-  workers.run("jobs", jobs, [&](int64_t job) {
+  workers.run(jobs, [&](int64_t job) {
     const int64_t section = job / plan.slices, slice = job % plan.slices;
     const Range channels = Range{0, problem.channels}.part(slice, plan.slices);
     Problem<T> own = problem;

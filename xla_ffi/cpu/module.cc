@@ -3,9 +3,9 @@
 #include <pybind11/stl.h>
 
 #include "cpu/handlers.h"
-#include "cpu/rehearsal.h"
 
-#define JAX_DCN_TARGET(name) {#name, name, nullptr}
+#define JAX_DCN_TARGET(name) \
+  { #name, name, nullptr }
 
 namespace {
 
@@ -13,24 +13,28 @@ namespace py = pybind11;
 using namespace py::literals;
 using jax_dcn::cpu::Rehearsal;
 
-// Returns what was recorded of the calls that `run` makes. It must wait for them all.
-py::dict rehearse(int workers, const py::function& run) {
-  Rehearsal rehearsal(workers);
-  run();
-  rehearsal.stop();
+// Returns the plans of the calls that `run` makes. It must wait for them all.
+py::list rehearse(int workers, const py::function& run) {
+  const auto rehearsal = std::make_shared<Rehearsal>();
+  rehearsal->workers = workers;
+  jax_dcn::cpu::set_rehearsal(rehearsal);
+  try {
+    run();
+  } catch (...) {
+    jax_dcn::cpu::set_rehearsal(nullptr);
+    throw;
+  }
+  jax_dcn::cpu::set_rehearsal(nullptr);
+  const std::lock_guard<std::mutex> lock(rehearsal->mutex);
   py::list plans;
-  for (const jax_dcn::cpu::Plan& plan : rehearsal.plans) {
+  for (const jax_dcn::cpu::Plan& plan : rehearsal->plans) {
     plans.append(py::dict("sections"_a = plan.sections, "slices"_a = plan.slices,
                           "apart_bytes"_a = plan.apart_bytes, "slab_images"_a = plan.slab_images,
                           "portion_rows"_a = plan.portion_rows,
                           "bundle_groups"_a = plan.bundle_groups, "has_strips"_a = plan.has_strips,
                           "has_planes"_a = plan.has_planes));
   }
-  py::dict recorded("plans"_a = plans);
-#ifdef JAX_DCN_SIMULATOR
-  recorded["events"] = rehearsal.events;
-#endif
-  return recorded;
+  return plans;
 }
 
 }  // namespace

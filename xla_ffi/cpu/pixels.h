@@ -47,9 +47,9 @@ class Pixels {
     first_ = place ? place : whole_ + (image * grid_.pixels + pixels.first) * channels_;
     open_ = pixels;
     if (planes_.data()) {
-      for_each_piece("fill planes", workers, [&](Range piece) { fill_planes(piece); });
+      for_each_piece(workers, [&](Range piece) { fill_planes(piece); });
     } else if constexpr (!std::is_const_v<E>) {
-      for_each_piece("clear pixels", workers, [&](Range piece) {
+      for_each_piece(workers, [&](Range piece) {
         if (slice_.count == channels_) {
           std::fill_n(at(piece.first), piece.count * channels_, 0);
           return;
@@ -64,7 +64,7 @@ class Pixels {
   // Ends a slab of a gradient.
   void close(const Workers& workers) const {
     if (!planes_.data()) return;
-    for_each_piece("empty planes", workers, [&](Range piece) {
+    for_each_piece(workers, [&](Range piece) {
       for_each_line(piece, [&](int64_t pixel, Range line) {
         for (int64_t g = groups_.first; g < groups_.end(); ++g) {
           copy_rows(at(pixel) + g * width_, channels_, plane(g) + line.first, width_, line.count,
@@ -108,9 +108,9 @@ class Pixels {
 
   // Calls `body(pixels)` for pieces of the open pixels that fit the first-level cache.
   template <class Body>
-  void for_each_piece(const char* name, const Workers& workers, const Body& body) const {
+  void for_each_piece(const Workers& workers, const Body& body) const {
     const int64_t size = ceil_div(kPieceSize, slice_.count), task_size = 8 * size;
-    workers.run(name, open_.pieces(task_size), [&](int64_t task) {
+    workers.run(open_.pieces(task_size), [&](int64_t task) {
       const Range own = open_.piece(task, task_size);
       for (int64_t index = 0; index < own.pieces(size); ++index) body(own.piece(index, size));
     });

@@ -51,13 +51,13 @@ class SeparablePass {
   }
 
   void run() {
-    if (p_.result) return by_rows("blend", [&](const Footprint& at) { blend(at); });
-    if (p_.wants_slopes()) by_rows("pull back", [&](const Footprint& at) { pull_back(at); });
+    if (p_.result) return by_rows([&](const Footprint& at) { blend(at); });
+    if (p_.wants_slopes()) by_rows([&](const Footprint& at) { pull_back(at); });
     const auto has_gradient = [](const Map& map) { return map.gradient != nullptr; };
     if (std::none_of(p_.maps, p_.maps + p_.map_count, has_gradient)) return;
     find_reaches();
     const int64_t bands = workers_.count();
-    run_with_stops("scatter", bands * p_.map_count, [&](int64_t task, const Stops& stops) {
+    run_with_stops(bands * p_.map_count, [&](int64_t task, const Stops& stops) {
       scatter_band(static_cast<int>(task % p_.map_count), task / p_.map_count, bands, stops);
     });
   }
@@ -89,9 +89,9 @@ class SeparablePass {
   using Stops = Scratch<Stop<Real>>;
 
   template <class Body>
-  void run_with_stops(const char* name, int64_t tasks, const Body& body) const {
+  void run_with_stops(int64_t tasks, const Body& body) const {
     const auto make = [&] { return Stops(starts_[kMaxRank]); };
-    workers_.run(name, tasks, make, body);
+    workers_.run(tasks, make, body);
   }
 
   // Calls `body` for the outputs of a row, reading only the lines `kept` of its image's first axis.
@@ -159,10 +159,10 @@ class SeparablePass {
   }
 
   template <class Body>
-  void by_rows(const char* name, const Body& body) const {
+  void by_rows(const Body& body) const {
     const Range rows{0, p_.rows};
     const int64_t size = ceil_div(kTaskOutputs, p_.bin_count);
-    run_with_stops(name, rows.pieces(size), [&](int64_t task, const Stops& stops) {
+    run_with_stops(rows.pieces(size), [&](int64_t task, const Stops& stops) {
       const Range own = rows.piece(task, size);
       for (int64_t row = own.first; row < own.end(); ++row) {
         for_each_output<false>(row, p_.source(row), {}, stops, body);
@@ -233,7 +233,7 @@ class SeparablePass {
     const Range bundles{0, rows.pieces(bundle_rows_)};
     const int outer = p_.first_axis();
     const int32_t line_bins = p_.bin_count / p_.bins[outer];
-    workers_.run("find reaches", bundles.pieces(kTaskBundles), [&](int64_t task) {
+    workers_.run(bundles.pieces(kTaskBundles), [&](int64_t task) {
       const Range own = bundles.piece(task, kTaskBundles);
       for (int64_t index = own.first; index < own.end(); ++index) {
         Reach reach{kMaxExtent, -1};

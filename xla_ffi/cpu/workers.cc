@@ -21,18 +21,11 @@ using Call = void (*)(const void*, Turn&);
 
 // Takes the tasks before `end` in order.
 struct LoneTurn final : Turn {
-  LoneTurn(int64_t first, int64_t end, Rehearsal* rehearsal) : end(end), rehearsal(rehearsal) {
-    task = first;
-  }
+  LoneTurn(int64_t first, int64_t end) : end(end) { task = first; }
 
-  bool advance() override {
-    if (++task == end) return false;
-    if (rehearsal) rehearsal->record("task");
-    return true;
-  }
+  bool advance() override { return ++task < end; }
 
   const int64_t end;
-  Rehearsal* const rehearsal;
 };
 
 // Shared, because a helper may start long after the loop has ended. It then finds no task to claim.
@@ -129,27 +122,22 @@ Workers::Workers(xla::ffi::ThreadPool& pool, int64_t most, Rehearsal* rehearsal)
 }
 
 void Workers::announce(const Plan& plan) const {
-  if (rehearsal_) rehearsal_->plans.push_back(plan);
+  if (!rehearsal_) return;
+  const std::lock_guard<std::mutex> lock(rehearsal_->mutex);
+  rehearsal_->plans.push_back(plan);
 }
 
 // The caller is often a pool thread itself. It claims tasks too, and waits only for those that are
 // already running, so a busy pool cannot deadlock it.
-void Workers::dispatch(const char* name, int64_t tasks, const void* work, Call call) const {
+void Workers::dispatch(int64_t tasks, const void* work, Call call) const {
   const int workers = std::min<int64_t>(count_, tasks);
-  if (rehearsal_ && workers > 1) {
-    rehearsal_->record(name, workers);
-    for (int worker = 0; worker < workers; ++worker) {
-      LoneTurn turn(tasks * worker / workers, tasks * (worker + 1) / workers, rehearsal_);
-      call(work, turn);
-      rehearsal_->record("task");
-    }
-    rehearsal_->record("end");
-  } else if (workers > 1) {
+  if (workers > 1 && !rehearsal_) {
     const auto loop = std::make_shared<Loop>(pool_, workers, tasks, work, call);
     loop->join(0);
-    loop->wait();
-  } else if (tasks > 0) {
-    LoneTurn turn(0, tasks, nullptr);
+    return loop->wait();
+  }
+  for (int worker = 0; worker < workers; ++worker) {
+    LoneTurn turn(tasks * worker / workers, tasks * (worker + 1) / workers);
     call(work, turn);
   }
 }

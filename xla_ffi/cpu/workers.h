@@ -11,7 +11,7 @@ class ThreadPool;
 
 namespace jax_dcn::cpu {
 
-class Rehearsal;
+struct Rehearsal;
 
 // One worker's way through the tasks of a loop.
 struct Turn {
@@ -32,29 +32,28 @@ class Workers {
 
   // Calls `body(task)` for each task, and returns when all are done. Each worker goes through a
   // stretch of consecutive tasks, which read much the same memory, and then helps with the others'.
-  // If any task throws, so does this. A rehearsal knows the loop by its `name`.
+  // If any task throws, so does this.
   template <class Body>
-  void run(const char* name, int64_t tasks, const Body& body) const {
+  void run(int64_t tasks, const Body& body) const {
     run(
-        name, tasks, [] { return 0; }, [&](int64_t task, int) { body(task); });
+        tasks, [] { return 0; }, [&](int64_t task, int) { body(task); });
   }
 
   // The same with `body(task, memory)`, where each worker has its own `memory = make()`.
   template <class Make, class Body>
-  void run(const char* name, int64_t tasks, const Make& make, const Body& body) const {
+  void run(int64_t tasks, const Make& make, const Body& body) const {
     const auto work = [&](Turn& turn) {
       auto memory = make();
       do {
         body(turn.task, memory);
       } while (turn.advance());
     };
-    dispatch(name, tasks, &work,
+    dispatch(tasks, &work,
              [](const void* erased, Turn& turn) { (*static_cast<decltype(&work)>(erased))(turn); });
   }
 
  private:
-  void dispatch(const char* name, int64_t tasks, const void* work,
-                void (*call)(const void*, Turn&)) const;
+  void dispatch(int64_t tasks, const void* work, void (*call)(const void*, Turn&)) const;
 
   xla::ffi::ThreadPool& pool_;
   Rehearsal* rehearsal_;

@@ -33,7 +33,7 @@ class ZoneFinder {
     if (!cuts_images || !pays || grid_.normalized || grid_.level_count > 1) return;
     piece_rows_ = ceil_div(rows_.count, 4 * workers.count());
     moves_.resize(rows_.pieces(piece_rows_));
-    workers.run("find zones", moves_.size(), [&](int64_t piece) {
+    workers.run(moves_.size(), [&](int64_t piece) {
       const Range own = rows_.piece(piece, piece_rows_);
       with_rank(grid_.rank, [&](auto rank) {
         moves_[piece] = first_axis_bounds<decltype(rank)::value>(
