@@ -14,7 +14,6 @@ import jax.numpy as jnp
 
 import jax_dcn
 from benchmarks import (
-    aliked,
     channels_first,
     contender,
     coordinates,
@@ -23,7 +22,6 @@ from benchmarks import (
     peers,
     regions,
     report,
-    resizing,
     resnet50,
     sampling,
     sharding,
@@ -221,8 +219,6 @@ SECTIONS: dict[str, Callable[..., str]] = {
     "bfloat16": bfloat16,
     "extras": extras,
     "resnet50": resnet50.training_step,
-    "aliked": aliked.whole,
-    "aliked_layer": aliked.layer,
     "aggregation": aggregation,
     "blocks": overheads.blocks,
     "attention": sampling.attention,
@@ -231,7 +227,6 @@ SECTIONS: dict[str, Callable[..., str]] = {
     "map_coordinates": coordinates.map_coordinates,
     "resampling": coordinates.forward,
     "correlate": correlation.correlate,
-    "interpolate": resizing.interpolate,
     "transposed": overheads.transposed,
     "roi_align": regions.roi_align,
     "pyramid": regions.pyramid,
@@ -260,9 +255,6 @@ def _introduction() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chart", type=Path, help="where to save a chart of the layers")
-    parser.add_argument(
-        "--weights", type=Path, default="aliked-n16.pth", help="ALIKED's checkpoint"
-    )
     parser.add_argument(
         "--only", nargs="+", choices=SECTIONS, help=f"print these, and leave {RESULTS.name} alone"
     )

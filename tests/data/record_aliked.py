@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import aliked_torch
 from flax_examples.aliked.network import Features
 from tests.aliked.weights import random_weights
+from tests.data import aliked_torch
 
 if __name__ == "__main__":
     image = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)
