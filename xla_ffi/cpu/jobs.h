@@ -75,22 +75,14 @@ std::unique_ptr<SharedKernel<T>> shared_kernel(const Problem<T>& problem, const 
 }
 
 template <class T, int Rank>
-void run_jobs(const Problem<T>& problem, const Workers& workers) {
-  const ZoneFinder<T> finder(problem, workers);
-  const Plan plan = Planner<T>(problem, workers.count()).backward(finder);
+void run_jobs(const Problem<T>& problem, const Plan& plan, const ZoneFinder<T>& finder,
+              const Workers& workers) {
   const int64_t jobs = plan.sections * plan.slices, rows = problem.rows();
-  // Scattered samples of a large image allow few jobs, but only x's gradient stands in the way.
-  if (2 * jobs <= workers.count() && problem.x_gradient && !problem.kernel && problem.has_dots()) {
-    Problem<T> fields = problem, image = problem;
-    fields.x_gradient = image.offsets_gradient = image.mask_gradient = nullptr;
-    run_jobs<T, Rank>(fields, workers);
-    return run_jobs<T, Rank>(image, workers);
-  }
   workers.announce(plan);
 
   Addends<T> addends;
   std::vector<PlacedZone<T>> zones;
-  for (const Zone& zone : finder.zones(plan.sections)) {
+  for (const Zone& zone : finder.zones(problem, plan.sections)) {
     T* const image = problem.x_gradient + zone.image * problem.image_size();
     const Range entries{zone.pixels.first * problem.channels, zone.pixels.count * problem.channels};
     zones.push_back({zone, zone.is_apart ? addends.make(image, entries) : image + entries.first});
@@ -121,6 +113,14 @@ void run_jobs(const Problem<T>& problem, const Workers& workers) {
   });
   addends.add_up(workers);
   if (problem.kernel_gradient) kernel->write(problem.kernel_gradient, workers);
+}
+
+template <class T, int Rank>
+void run_backward(const Problem<T>& problem, const Workers& workers) {
+  const ZoneFinder<T> finder(problem, workers);
+  for (const PlannedPass<T>& pass : Planner<T>(problem, workers.count()).backward(finder)) {
+    run_jobs<T, Rank>(pass.problem, pass.plan, finder, workers);
+  }
 }
 
 }  // namespace jax_dcn::cpu::JAX_DCN_VARIANT

@@ -8,6 +8,12 @@
 namespace jax_dcn::cpu::JAX_DCN_VARIANT {
 
 template <class T>
+struct PlannedPass {
+  Problem<T> problem;
+  Plan plan;
+};
+
+template <class T>
 class Planner {
  public:
   Planner(const Problem<T>& problem, int64_t workers) : problem_(problem), workers_(workers) {}
@@ -24,8 +30,32 @@ class Planner {
     return plan;
   }
 
+  // Scattered samples of a large image allow few jobs, but only x's gradient stands in the way.
+  // The gradients of the offsets and the mask then have a pass of their own, on all workers.
+  std::vector<PlannedPass<T>> backward(const ZoneFinder<T>& finder) const {
+    const Plan plan = quickest(finder);
+    const bool can_split = problem_.x_gradient && problem_.has_dots() && !problem_.kernel;
+    if (!can_split || 2 * plan.sections * plan.slices > workers_) return {{problem_, plan}};
+    Problem<T> fields = problem_, image = problem_;
+    fields.x_gradient = image.offsets_gradient = image.mask_gradient = nullptr;
+    return {{fields, Planner(fields, workers_).quickest(finder)},
+            {image, Planner(image, workers_).quickest(finder)}};
+  }
+
+ private:
+  // For each worker.
+  static constexpr int64_t kSlabBytes = 2 << 20, kPortionBytes = 256 << 10;
+  // The reads for each pixel of a plane from which a copy saves more than it costs.
+  static constexpr int64_t kReadsForPlanes = 7;
+  // Fewer rows would not pay for a pass over a large kernel.
+  static constexpr int64_t kFewestPortionRows = 96;
+  // In the units of `Problem::work`: to clear an entry and add it to another, to read one of the
+  // cotangent again, and what an entry of the columns loses when pixels are not read whole.
+  static constexpr double kWorkPerApartEntry = 40, kWorkPerRereadEntry = 16,
+                          kWorkPerSlicedEntry = 4;
+
   // Takes the sections and slices that should be quickest, among those that fit the memory.
-  Plan backward(const ZoneFinder<T>& finder) const {
+  Plan quickest(const ZoneFinder<T>& finder) const {
     Plan best;
     double least = 2 * problem_.work();
     for (int64_t slices = 1; slices <= workers_; ++slices) {
@@ -53,18 +83,6 @@ class Planner {
     plan.portion_rows = even_portion(rows, ceil_div(rows, most), most);
     return plan;
   }
-
- private:
-  // For each worker.
-  static constexpr int64_t kSlabBytes = 2 << 20, kPortionBytes = 256 << 10;
-  // The reads for each pixel of a plane from which a copy saves more than it costs.
-  static constexpr int64_t kReadsForPlanes = 7;
-  // Fewer rows would not pay for a pass over a large kernel.
-  static constexpr int64_t kFewestPortionRows = 96;
-  // In the units of `Problem::work`: to clear an entry and add it to another, to read one of the
-  // cotangent again, and what an entry of the columns loses when pixels are not read whole.
-  static constexpr double kWorkPerApartEntry = 40, kWorkPerRereadEntry = 16,
-                          kWorkPerSlicedEntry = 4;
 
   int64_t rows_in(const Plan& plan, int64_t bytes) const {
     const ColumnLayout layout(problem_, {0, problem_.channels / plan.slices});
@@ -147,7 +165,7 @@ class Planner {
 
   int64_t apart_entries(const Plan& plan, const ZoneFinder<T>& finder) const {
     int64_t entries = problem_.kernel_gradient ? (plan.sections - 1) * problem_.kernel_size() : 0;
-    for (const Zone& zone : finder.zones(plan.sections)) {
+    for (const Zone& zone : finder.zones(problem_, plan.sections)) {
       if (zone.is_apart) entries += zone.pixels.count * problem_.channels;
     }
     const auto field = [&](const T* gradient, FieldShape shape) {

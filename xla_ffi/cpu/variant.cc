@@ -10,7 +10,7 @@ template <class T>
 void solve(const Problem<T>& problem, const Workers& workers) {
   with_rank(problem.grid.rank, [&](auto rank) {
     if (problem.cotangent) {
-      run_jobs<T, decltype(rank)::value>(problem, workers);
+      run_backward<T, decltype(rank)::value>(problem, workers);
     } else {
       Forward<T, decltype(rank)::value>(problem, workers).run();
     }

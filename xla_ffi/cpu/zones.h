@@ -25,9 +25,9 @@ template <class T>
 class ZoneFinder {
  public:
   ZoneFinder(const Problem<T>& problem, const Workers& workers)
-      : grid_(problem.grid), rows_{0, problem.rows()}, has_gradient_(problem.x_gradient) {
+      : grid_(problem.grid), rows_{0, problem.rows()} {
     const int64_t length = problem.offsets_shape.size() * grid_.rank;
-    const bool cuts_images = has_gradient_ && problem.images % workers.count() != 0;
+    const bool cuts_images = problem.x_gradient && problem.images % workers.count() != 0;
     // Otherwise reading the offsets would cost more than zones of whole images do.
     const bool pays = workers.count() * problem.image_size() > rows_.count * length;
     if (!cuts_images || !pays || grid_.normalized || grid_.level_count > 1) return;
@@ -43,10 +43,10 @@ class ZoneFinder {
   }
 
   // In the order of the rows. An image that lies within one section has none.
-  std::vector<Zone> zones(int64_t sections) const {
+  std::vector<Zone> zones(const Problem<T>& problem, int64_t sections) const {
     std::vector<Zone> all;
     const int64_t positions = grid_.positions;
-    for (int64_t index = 0; has_gradient_ && index < sections; ++index) {
+    for (int64_t index = 0; problem.x_gradient && index < sections; ++index) {
       const Range own = rows_.part(index, sections);
       const int64_t first = own.first / positions, last = (own.end() - 1) / positions;
       for (int64_t image = first; image <= last; image += std::max<int64_t>(1, last - first)) {
@@ -132,7 +132,6 @@ class ZoneFinder {
 
   const Grid& grid_;
   const Range rows_;
-  const bool has_gradient_;
   int64_t piece_rows_ = 0;
   std::vector<Bounds> moves_;  // Of the offsets on the first axis, for each piece of the rows.
 };
