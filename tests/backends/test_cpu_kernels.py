@@ -17,8 +17,8 @@ pytestmark = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="needs 
 
 WIDE = Case(space=(7, 5), dtype="float32", offset_groups=1)
 NARROW = WIDE.but(dtype="bfloat16", field_dtype="float32")
-# Lines long enough to be taken in strips, of which the last is narrower.
-STRIPS = WIDE.but(space=(3, 52), channels=256, offset_groups=2)
+# Lines long enough to be taken in vertical strips, of which the last is narrower.
+REORDERED = WIDE.but(space=(3, 52), channels=256, offset_groups=2)
 
 
 @pytest.mark.only("ffi")
@@ -42,9 +42,9 @@ STRIPS = WIDE.but(space=(3, 52), channels=256, offset_groups=2)
         WIDE.but(space=(3, 2, 3), taps=(3, 3, 2), channels=16),
         WIDE.but(channels=6, border=("reflect", "wrap")),
         WIDE.but(channels=6, border=("edge", "symmetric"), dtype="float64"),
-        STRIPS,
-        STRIPS.but(space=(5, 99), strides=2, feature_groups=2, workspace_bytes=200_000),
-        STRIPS.but(dtype="bfloat16", field_dtype="float32"),
+        REORDERED,
+        REORDERED.but(space=(5, 99), strides=2, feature_groups=2, workspace_bytes=200_000),
+        REORDERED.but(dtype="bfloat16", field_dtype="float32"),
         Attention(channels=2, dtype="float32"),
         Attention(channels=160, dtype="float32"),
         Warp(channels=3, dtype="float32", interpolation="nearest"),
@@ -73,7 +73,7 @@ def test_every_instruction_set(implementation, case):
     finally:
         kernels.use_variant(0)
     plans = plans_of(lambda: train(operands, cotangent), 0)
-    assert all(plan["has_strips"] == (case.channels == STRIPS.channels) for plan in plans)
+    assert all(plan["reorders_rows"] == (case.channels == REORDERED.channels) for plan in plans)
 
 
 @pytest.mark.only("ffi")
@@ -121,19 +121,19 @@ def test_work_cut_for_many_threads_is_right_and_has_the_same_bits(implementation
 
 
 @pytest.mark.only("ffi")
-def test_strips_with_tangents_and_a_shared_image(implementation):
-    operands = STRIPS.operands()
-    offsets = np.stack([STRIPS.but(seed=seed).operands()["offsets"] for seed in (1, 2)], 1)
+def test_reordered_rows_with_tangents_and_a_shared_image(implementation):
+    operands = REORDERED.operands()
+    offsets = np.stack([REORDERED.but(seed=seed).operands()["offsets"] for seed in (1, 2)], 1)
 
     def moved(name):
         def each(x, offsets):
             arrays = {"x": x, "kernel": operands["kernel"], "offsets": offsets}
-            return jax.jvp(STRIPS.function(implementation=name), (arrays,), (arrays,))
+            return jax.jvp(REORDERED.function(implementation=name), (arrays,), (arrays,))
 
         return jax.jit(jax.vmap(each, (None, 1)))(operands["x"], offsets)
 
     assert_trees_close(moved("ffi"), moved("jnp"))
-    assert any(plan["has_strips"] for plan in plans_of(lambda: moved("ffi"), 0))
+    assert any(plan["reorders_rows"] for plan in plans_of(lambda: moved("ffi"), 0))
 
 
 @pytest.mark.only("ffi")

@@ -26,7 +26,7 @@ pytestmark = [
 ONE = Case(batch=1, space=(9, 8), channels=64, offset_groups=1, dtype="float32")
 TALL = Warp(batch=1, space=(150, 6), channels=3, dtype="float32")
 TALL_CONV = ONE.but(space=(120, 4), channels=8, features=2, taps=(2, 1))
-STRIPS = ONE.but(space=(12, 52), taps=(1, 2), channels=256, features=4)
+REORDERED = ONE.but(space=(12, 52), taps=(1, 2), channels=256, features=4)
 BORDERS = ("zeros", "open", "edge", "reflect", "symmetric", "wrap")
 
 
@@ -48,7 +48,7 @@ def rehearsed(run, workers):
     """What `run` returns, and the plan with the most jobs."""
     found = []
     plans = plans_of(lambda: found.append(run()) or found, workers)
-    plans.sort(key=lambda plan: plan["sections"] * plan["slices"])
+    plans.sort(key=lambda plan: plan["row_ranges"] * plan["channel_ranges"])
     return found[0], plans[-1] if plans else None
 
 
@@ -78,11 +78,11 @@ def checked_plans(case, **replaced):
     ],
     ids=str,
 )
-def test_slices(implementation, case):
-    assert checked_plans(case)[-1]["slices"] > 1
+def test_channel_ranges(implementation, case):
+    assert checked_plans(case)[-1]["channel_ranges"] > 1
 
 
-def test_slices_add_up_the_gradient_of_offsets_that_groups_share(implementation):
+def test_channel_ranges_add_up_the_gradient_of_offsets_that_groups_share(implementation):
     case = ONE.but(channels=128, offset_groups=4, features=200)
     operands, cotangent = case.operands(), case.cotangent()
     shared = operands["offsets"][..., :1, :, :]
@@ -91,7 +91,7 @@ def test_slices_add_up_the_gradient_of_offsets_that_groups_share(implementation)
     train = case.trainer()
     for workers in (2, 64):
         found, plan = rehearsed(lambda: train(operands | {"offsets": shared}, cotangent), workers)
-        assert plan["slices"] > 1
+        assert plan["channel_ranges"] > 1
         assert_trees_close(found, expected)
 
 
@@ -107,11 +107,11 @@ def test_slices_add_up_the_gradient_of_offsets_that_groups_share(implementation)
     ],
     ids=str,
 )
-def test_zones_hold_what_their_samples_reach(implementation, case):
+def test_private_sums_hold_what_their_samples_reach(implementation, case):
     operands = case.operands()
     plan = checked_plans(case)[1]
-    assert plan["sections"] > 4
-    assert 0 < plan["apart_bytes"] < plan["sections"] / 2 * operands["x"].nbytes
+    assert plan["row_ranges"] > 4
+    assert 0 < plan["private_bytes"] < plan["row_ranges"] / 2 * operands["x"].nbytes
 
     down = operands["offsets"][..., 0].reshape(-1)
     down[:: down.size // 8][:7] = [70, -3e38, np.inf, -45.5, 2.0**31, -np.inf, -1e-20]
@@ -119,7 +119,7 @@ def test_zones_hold_what_their_samples_reach(implementation, case):
     checked_plans(case, offsets=operands["offsets"])
 
 
-def test_a_section_of_nan_offsets_adds_nothing(implementation):
+def test_a_row_range_of_nan_offsets_adds_nothing(implementation):
     offsets = TALL.operands()["offsets"]
     offsets[0, 40:90] = np.nan
     operands, train = TALL.operands() | {"offsets": offsets}, TALL.trainer()
@@ -128,7 +128,7 @@ def test_a_section_of_nan_offsets_adds_nothing(implementation):
     assert_trees_close(many, alone)
 
 
-def test_a_section_may_span_the_examples_that_share_an_image(implementation):
+def test_a_row_range_may_span_the_examples_that_share_an_image(implementation):
     operands = TALL.operands()
     flows = np.stack([TALL.but(seed=seed).operands()["offsets"] for seed in range(3)])
 
@@ -137,20 +137,20 @@ def test_a_section_may_span_the_examples_that_share_an_image(implementation):
         return jax.jit(jax.grad(lambda x: (each({"x": x, "offsets": flows}) ** 2).sum()))
 
     found, plan = rehearsed(lambda: gradient("ffi")(operands["x"]), 16)
-    assert plan["sections"] > 3
+    assert plan["row_ranges"] > 3
     assert_trees_close(found, gradient("jnp")(operands["x"]))
 
 
-def test_sections_cut_strips_in_the_middle_of_a_line(implementation):
-    plan = checked_plans(STRIPS)[0]
-    assert plan["has_strips"]
-    assert STRIPS.out[0] % plan["sections"] != 0
+def test_row_ranges_cut_reordered_rows_in_the_middle_of_a_line(implementation):
+    plan = checked_plans(REORDERED)[0]
+    assert plan["reorders_rows"]
+    assert REORDERED.out[0] % plan["row_ranges"] != 0
 
 
 @pytest.mark.parametrize("width", [1, 8])
 def test_narrow_groups_are_located_together(implementation, width):
     case = ONE.but(batch=3, channels=4 * width, offset_groups=4)
-    assert checked_plans(case)[0]["bundle_groups"] == 4
+    assert checked_plans(case)[0]["groups_located_together"] == 4
 
 
 DENSE = Case("aggregate", batch=3, space=(9, 8), taps=(3, 3), channels=16, dtype="float32")
@@ -194,8 +194,8 @@ def test_scattered_points_keep_within_the_memory_bound(implementation):
     arrays = (*operands.values(), case.cotangent())
     train = case.trainer()
     _, of_points, of_image = plans_of(lambda: train(operands, case.cotangent()), 64)
-    assert of_points["sections"] == 64
-    assert 0 < of_image["apart_bytes"] <= 1000 + sum(array.nbytes for array in arrays)
+    assert of_points["row_ranges"] == 64
+    assert 0 < of_image["private_bytes"] <= 1000 + sum(array.nbytes for array in arrays)
     checked_plans(case, offsets=operands["offsets"])
 
 
@@ -212,11 +212,11 @@ def test_bands(implementation, case):
     checked_plans(case)
 
 
-@pytest.mark.parametrize("case", [STRIPS, TALL, ONE.but(features=200)], ids=str)
+@pytest.mark.parametrize("case", [REORDERED, TALL, ONE.but(features=200)], ids=str)
 def test_threads_give_the_bits_of_their_rehearsal(implementation, case):
     arguments, train = (case.operands(), case.cotangent()), case.trainer()
     expected, plan = rehearsed(lambda: train(*arguments), 0)
-    assert plan["sections"] * plan["slices"] > 1
+    assert plan["row_ranges"] * plan["channel_ranges"] > 1
     for _ in range(4):
         jax.tree.map(np.testing.assert_array_equal, train(*arguments), expected)
 
@@ -228,7 +228,7 @@ import jax_dcn._cpu_kernels
 from tests.backends.test_cpu_plans import TALL, rehearsed
 jax_dcn._cpu_kernels.divide_small_calls(True)
 train = TALL.trainer()
-print(rehearsed(lambda: train(TALL.operands(), TALL.cotangent()), 0)[1]["sections"])
+print(rehearsed(lambda: train(TALL.operands(), TALL.cotangent()), 0)[1]["row_ranges"])
 """
     done = native.python(code, PJRT_NPROC="16")
     assert done.stdout.strip() == "16", done.stderr

@@ -1,6 +1,8 @@
-// One job of a backward pass (see jobs.h). It takes its rows a *portion* at a time: it works out
-// the cotangent of their columns; then, while a bundle of samples is located, its share of the
-// gradients of x, the offsets and the mask; and last the portion's share of the kernel's gradient.
+// One job of a backward pass (see jobs.h). A job takes its rows a tile at a time, in three steps:
+//  1. It computes the cotangent of the tile's columns.
+//  2. It locates the samples, a few rows at a time, and adds their terms to the gradients of x, the
+//     offsets and the mask.
+//  3. It adds the tile's term to the kernel's gradient.
 #pragma once
 
 #include "cpu/backward_filter.h"
@@ -9,14 +11,14 @@
 namespace jax_dcn::cpu::JAX_DCN_VARIANT {
 
 template <class T>
-struct PlacedZone : Zone {
+struct PlacedReach : Reach {
   T* gradient;  // Of its first pixel.
 };
 
 template <class T, int Rank>
 class Backward : Pass<T, Rank> {
   using Base = Pass<T, Rank>;
-  using Base::kCorners, Base::layout_, Base::plan_, Base::problem_, Base::strips_, Base::x_;
+  using Base::kCorners, Base::layout_, Base::plan_, Base::problem_, Base::order_, Base::x_;
   using S = Stored<T>;
 
  public:
@@ -30,39 +32,39 @@ class Backward : Pass<T, Rank> {
         set_(problem.offsets_tangent ? Set::kMoved : Set::kPlain),
         samples_(problem, plan),
         x_gradient_(problem, plan, problem.x_gradient, channels),
-        cotangent_(plan.has_strips ? plan.portion_rows * problem.features : 0),
-        scratch_(filter ? plan.portion_rows * layout_.row_stride : 0),
+        cotangent_(plan.reorders_rows ? plan.tile_rows * problem.features : 0),
+        scratch_(filter ? plan.tile_rows * layout_.row_stride : 0),
         columns_(problem.kernel_gradient ? scratch_.data() : nullptr) {}
 
-  // `zones` are those of all sections. The `team` helps to copy and clear pixels.
-  void run(const std::vector<PlacedZone<T>>& zones, const Workers& team) {
+  // `reaches` are those of all row ranges. The `team` helps to copy and clear pixels.
+  void run(const std::vector<PlacedReach<T>>& reaches, const Workers& team) {
     this->for_each_slab([&](Range images, Range rows) {
       Range pixels{0, images.count * problem_.grid.pixels};
       T* place = nullptr;
-      for (const PlacedZone<T>& zone : zones) {
-        if (zone.rows.first == rows.first) pixels = zone.pixels, place = zone.gradient;
+      for (const PlacedReach<T>& reach : reaches) {
+        if (reach.rows.first == rows.first) pixels = reach.pixels, place = reach.gradient;
       }
       if (reads_x_) x_.open(images.first, pixels, team);
       x_gradient_.open(images.first, pixels, team, place);
-      for (int64_t index = 0; index < rows.pieces(plan_.portion_rows); ++index) {
-        run_portion(images, rows.piece(index, plan_.portion_rows));
+      for (int64_t index = 0; index < rows.pieces(plan_.tile_rows); ++index) {
+        run_tile(images, rows.piece(index, plan_.tile_rows));
       }
       x_gradient_.close(team);
     });
   }
 
  private:
-  void run_portion(Range images, Range rows) {
+  void run_tile(Range images, Range rows) {
     const S* const cotangent = cotangent_of(rows);
     if (filter_) filter_->pull(cotangent, rows.count, scratch_.data(), lookahead_);
     const S* const pulled = filter_ ? scratch_.data() : cotangent;
-    this->for_each_bundle(samples_, images, rows, [&](int64_t first, int64_t group) {
+    this->locate_each(samples_, images, rows, [&](int64_t first, int64_t group) {
       // The scatter comes first, because the columns overwrite the cotangent that it reads.
-      if (problem_.x_gradient) scatter_bundle(pulled, first - rows.first, group);
-      if (reads_x_) read_bundle(pulled, first - rows.first, group);
+      if (problem_.x_gradient) scatter_located(pulled, first - rows.first, group);
+      if (reads_x_) read_located(pulled, first - rows.first, group);
     });
     if (!filter_) return;
-    // The next portion is prefetched during the two products that come before its sampling.
+    // The next tile is prefetched during the two products that come before its sampling.
     lookahead_.clear();
     this->foresee(images, rows, &x_gradient_, lookahead_);
     if (columns_) filter_->accumulate(cotangent, columns_, rows.count, lookahead_);
@@ -70,16 +72,16 @@ class Backward : Pass<T, Rank> {
 
   const S* cotangent_of(Range rows) const {
     const int64_t stride = problem_.result_row();
-    if (!plan_.has_strips) return problem_.cotangent + rows.first * stride;
-    strips_.for_each_segment(rows, [&](int64_t row, Range positions) {
+    if (!plan_.reorders_rows) return problem_.cotangent + rows.first * stride;
+    order_.for_each_segment(rows, [&](int64_t row, Range positions) {
       std::copy_n(problem_.cotangent + positions.first * stride, positions.count * stride,
                   &cotangent_[(row - rows.first) * stride]);
     });
     return cotangent_.data();
   }
 
-  // `pulled` is the cotangent of the portion's columns, and `row` is the bundle's first in it.
-  void read_bundle(const S* pulled, int64_t row, int64_t group) {
+  // `pulled` is the cotangent of the tile's columns, and `row` is the first located row in it.
+  void read_located(const S* pulled, int64_t row, int64_t group) {
     const bool dots = problem_.has_dots();
     if constexpr (kPerWord == 1) {
       if (has_scalars_) {
@@ -105,7 +107,7 @@ class Backward : Pass<T, Rank> {
     if (dots) samples_.write_gradients(group);
   }
 
-  void scatter_bundle(const S* pulled, int64_t row, int64_t group) {
+  void scatter_located(const S* pulled, int64_t row, int64_t group) {
     if constexpr (kPerWord == 1) {
       if (has_scalars_) {
         return samples_.scatter_scalars(samples_.in(x_gradient_, group, set_),

@@ -5,17 +5,17 @@
 
 namespace jax_dcn::cpu::JAX_DCN_VARIANT {
 
-// One job's share of them, a portion of rows at a time.
+// One job's share of them, a tile of rows at a time.
 template <class T>
 class BackwardFilter {
  public:
   using S = Stored<T>;
   virtual ~BackwardFilter() = default;
 
-  // Writes the cotangent of the portion's columns to `pulled`, if any gradient needs it.
+  // Writes the cotangent of the tile's columns to `pulled`, if any gradient needs it.
   virtual void pull(const S* cotangent, int64_t rows, S* pulled, Lookahead&) = 0;
 
-  // Adds the portion to the totals of the kernel's gradient. The first portion sets them.
+  // Adds the tile to the totals of the kernel's gradient. The first tile sets them.
   virtual void accumulate(const S* cotangent, const S* columns, int64_t rows, Lookahead&) = 0;
 };
 
@@ -30,8 +30,8 @@ class SharedKernel {
   T* totals() const { return totals_.data(); }
   int64_t size() const { return size_; }
 
-  // A job's filter, which sets its slice of `totals`. Those need not be this object's.
-  virtual std::unique_ptr<BackwardFilter<T>> filter(Range slice, int64_t portion_rows,
+  // A job's filter, which sets its channels' part of `totals`. Those need not be this object's.
+  virtual std::unique_ptr<BackwardFilter<T>> filter(Range channel_range, int64_t tile_rows,
                                                     T* totals) const = 0;
   // Turns the totals into the kernel's gradient.
   virtual void write(T* gradient, const Workers&) const = 0;
@@ -75,9 +75,9 @@ class TransposedKernel final : public SharedKernel<T> {
     return matrix * matrix_size_ + panel.first * matrices.width;
   }
 
-  std::unique_ptr<BackwardFilter<T>> filter(Range slice, int64_t portion_rows,
+  std::unique_ptr<BackwardFilter<T>> filter(Range channel_range, int64_t tile_rows,
                                             T* totals) const override {
-    return std::make_unique<BackwardProduct<T>>(problem_, *this, slice, portion_rows, totals);
+    return std::make_unique<BackwardProduct<T>>(problem_, *this, channel_range, tile_rows, totals);
   }
 
   void write(T* gradient, const Workers& workers) const override {
@@ -114,17 +114,17 @@ class BackwardProduct final : public BackwardFilter<T> {
   static constexpr int64_t kSumRows = 8 * kBlockRows;
 
  public:
-  BackwardProduct(const Problem<T>& problem, const TransposedKernel<T>& kernel, Range slice,
-                  int64_t portion_rows, T* totals)
+  BackwardProduct(const Problem<T>& problem, const TransposedKernel<T>& kernel, Range channel_range,
+                  int64_t tile_rows, T* totals)
       : kernel_(kernel),
         shape_(kernel.matrices),
-        own_(slice.in_units(shape_.channels)),
+        own_(channel_range.in_units(shape_.channels)),
         totals_(totals),
-        column_stride_(ColumnLayout(problem, slice).row_stride),
+        column_stride_(ColumnLayout(problem, channel_range).row_stride),
         cotangent_stride_(padded_stride<T>(own_.count * shape_.width)),
-        cotangent_(totals ? ceil_div(portion_rows, kPerWord) * cotangent_stride_ : 0),
-        panel_(totals ? std::min(portion_rows, kDepthBlock) * kPanel<T> : 0),
-        sums_(std::min(portion_rows, kSumRows), own_.count * shape_.depth) {}
+        cotangent_(totals ? ceil_div(tile_rows, kPerWord) * cotangent_stride_ : 0),
+        panel_(totals ? std::min(tile_rows, kDepthBlock) * kPanel<T> : 0),
+        sums_(std::min(tile_rows, kSumRows), own_.count * shape_.depth) {}
 
   void pull(const S* cotangent, int64_t rows, S* pulled, Lookahead& lookahead) override {
     if (!kernel_.is_needed()) return;
@@ -193,41 +193,42 @@ class BackwardDepthwise final : public BackwardFilter<T> {
   using S = Stored<T>;
 
  public:
-  BackwardDepthwise(const Problem<T>& problem, Range slice, T* totals)
+  BackwardDepthwise(const Problem<T>& problem, Range channel_range, T* totals)
       : kernel_(problem.kernel),
         totals_(totals),
         taps_(problem.grid.taps),
         channels_(problem.channels),
-        stride_(ColumnLayout(problem, slice).row_stride),
-        slice_(slice) {
+        stride_(ColumnLayout(problem, channel_range).row_stride),
+        channel_range_(channel_range) {
     for (int64_t tap = 0; totals && tap < taps_; ++tap) {
-      std::fill_n(totals + tap * channels_ + slice.first, slice.count, T(0));
+      std::fill_n(totals + tap * channels_ + channel_range.first, channel_range.count, T(0));
     }
   }
 
   void pull(const S* cotangent, int64_t rows, S* pulled, Lookahead&) override {
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t tap = 0; tap < taps_; ++tap) {
-        const S* incoming = cotangent + row * channels_ + slice_.first;
-        const S* scales = kernel_ + tap * channels_ + slice_.first;
-        S* to = pulled + row * stride_ + tap * slice_.count;
-        for_each_vector<kLanes<T>>(slice_.count, [&](auto lanes, int64_t c) JAX_DCN_INLINE_LAMBDA {
-          constexpr int kCount = decltype(lanes)::value;
-          store<kCount>(to + c, load<kCount>(incoming + c) * load<kCount>(scales + c));
-        });
+        const S* incoming = cotangent + row * channels_ + channel_range_.first;
+        const S* scales = kernel_ + tap * channels_ + channel_range_.first;
+        S* to = pulled + row * stride_ + tap * channel_range_.count;
+        for_each_vector<kLanes<T>>(
+            channel_range_.count, [&](auto lanes, int64_t c) JAX_DCN_INLINE_LAMBDA {
+              constexpr int kCount = decltype(lanes)::value;
+              store<kCount>(to + c, load<kCount>(incoming + c) * load<kCount>(scales + c));
+            });
       }
     }
   }
 
-  // A portion is summed by itself first, which keeps rounding errors small.
+  // A tile is summed by itself first, which keeps rounding errors small.
   void accumulate(const S* cotangent, const S* columns, int64_t rows, Lookahead&) override {
-    for (int64_t index = 0; index < slice_.pieces(kSums); ++index) {
-      const Range some = slice_.piece(index, kSums);
+    for (int64_t index = 0; index < channel_range_.pieces(kSums); ++index) {
+      const Range some = channel_range_.piece(index, kSums);
       for (int64_t tap = 0; tap < taps_; ++tap) {
         T sums[kSums] = {};
         for (int64_t row = 0; row < rows; ++row) {
           const S* incoming = cotangent + row * channels_ + some.first;
-          const S* values = columns + row * stride_ + tap * slice_.count + index * kSums;
+          const S* values = columns + row * stride_ + tap * channel_range_.count + index * kSums;
           for_each_vector<kLanes<T>>(some.count, [&](auto lanes, int64_t c) JAX_DCN_INLINE_LAMBDA {
             constexpr int kCount = decltype(lanes)::value;
             const auto product = load<kCount>(incoming + c) * load<kCount>(values + c);
@@ -245,7 +246,7 @@ class BackwardDepthwise final : public BackwardFilter<T> {
   const S* kernel_;
   T* totals_;
   int64_t taps_, channels_, stride_;
-  Range slice_;
+  Range channel_range_;
 };
 
 // It keeps the kernel's own layout.
@@ -255,8 +256,9 @@ class DepthwiseKernel final : public SharedKernel<T> {
   explicit DepthwiseKernel(const Problem<T>& problem)
       : SharedKernel<T>(problem, problem.kernel_size()), problem_(problem) {}
 
-  std::unique_ptr<BackwardFilter<T>> filter(Range slice, int64_t, T* totals) const override {
-    return std::make_unique<BackwardDepthwise<T>>(problem_, slice, totals);
+  std::unique_ptr<BackwardFilter<T>> filter(Range channel_range, int64_t,
+                                            T* totals) const override {
+    return std::make_unique<BackwardDepthwise<T>>(problem_, channel_range, totals);
   }
 
   void write(T* gradient, const Workers&) const override {

@@ -1,4 +1,4 @@
-// The loops over a run of channels, for a bundle of located samples.
+// The loops over a run of channels, for the samples that have been located.
 #pragma once
 
 #include "cpu/samples.h"
@@ -10,7 +10,6 @@ namespace jax_dcn::cpu::JAX_DCN_VARIANT {
 template <class T, int Corners, int Length, bool InPlanes>
 struct ChannelLoops {
   using S = Stored<T>;
-  using Bundle = Located<T>;
   static constexpr int kWidest = Length && Length < kLanes<T> ? Length : kLanes<T>;
 
   template <class E>
@@ -18,13 +17,13 @@ struct ChannelLoops {
     E* pixels[Corners];
     T weights[Corners];
 
-    JAX_DCN_INLINE Sample(const Bundle& bundle, int64_t index, int64_t channel) {
+    JAX_DCN_INLINE Sample(const Located<T>& located, int64_t index, int64_t channel) {
       JAX_DCN_UNROLL
       for (int corner = 0; corner < Corners; ++corner) {
-        pixels[corner] = bundle.template pixel<E, InPlanes>(corner, index) + channel;
+        pixels[corner] = located.template pixel<E, InPlanes>(corner, index) + channel;
         // In a plane, the two corners of a line lie side by side. Saying so saves a register.
         if (InPlanes && Length && corner % 2) pixels[corner] = pixels[corner - 1] + Length;
-        weights[corner] = bundle.weights[corner * bundle.stride + index];
+        weights[corner] = located.weights[corner * located.stride + index];
       }
     }
 
@@ -46,22 +45,22 @@ struct ChannelLoops {
 
   // Calls `body(index, at)`, where `at(runs)` is that sample's run.
   template <class Body>
-  JAX_DCN_INLINE static void for_each_sample(const Bundle& bundle, const Body& body) {
+  JAX_DCN_INLINE static void for_each_sample(const Located<T>& located, const Body& body) {
     const auto visit = [&](int64_t row, int64_t tap, int64_t index) JAX_DCN_INLINE_LAMBDA {
       body(index, [&](const auto& runs) JAX_DCN_INLINE_LAMBDA { return runs.at(row, tap); });
     };
-    if (Length && Length <= 4 && bundle.taps == 1) {
-      for (int64_t row = 0; row < bundle.rows; ++row) visit(row, 0, row);
+    if (Length && Length <= 4 && located.taps == 1) {
+      for (int64_t row = 0; row < located.rows; ++row) visit(row, 0, row);
       return;
     }
-    for (int64_t row = 0, index = 0; row < bundle.rows; ++row) {
-      for (int64_t tap = 0; tap < bundle.taps; ++tap, ++index) visit(row, tap, index);
+    for (int64_t row = 0, index = 0; row < located.rows; ++row) {
+      for (int64_t tap = 0; tap < located.taps; ++tap, ++index) visit(row, tap, index);
     }
   }
 
-  static void sample(const Bundle bundle, const Range run, const Runs<S> columns) {
-    for_each_sample(bundle, [&](int64_t index, const auto& at) JAX_DCN_INLINE_LAMBDA {
-      const Sample<const S> sample(bundle, index, run.first);
+  static void sample(const Located<T> located, const Range run, const Runs<S> columns) {
+    for_each_sample(located, [&](int64_t index, const auto& at) JAX_DCN_INLINE_LAMBDA {
+      const Sample<const S> sample(located, index, run.first);
       S* column = at(columns);
       for_each_channel(run, [&](auto lanes, int64_t c) JAX_DCN_INLINE_LAMBDA {
         constexpr int kCount = decltype(lanes)::value;
@@ -71,7 +70,7 @@ struct ChannelLoops {
   }
 
   // Sets or adds to the sums over the taps, with a depthwise kernel if `scales` has one.
-  static void sum(const Bundle bundle, const Range run, const Runs<const S> scales,
+  static void sum(const Located<T> located, const Range run, const Runs<const S> scales,
                   const Runs<S> sums, bool add) {
     // Several vectors share the reading of a sample's corners and weights.
     constexpr int kTogether = Length ? (Length + kWidest - 1) / kWidest : Corners == 1 ? 8 : 4;
@@ -79,8 +78,8 @@ struct ChannelLoops {
                                  int64_t c) JAX_DCN_INLINE_LAMBDA {
       constexpr int kVectors = decltype(vectors)::value, kCount = decltype(lanes)::value;
       Vector<T, kCount> totals[kVectors] = {};
-      for (int64_t tap = 0; tap < bundle.taps; ++tap) {
-        const Sample<const S> sample(bundle, row * bundle.taps + tap, run.first + c);
+      for (int64_t tap = 0; tap < located.taps; ++tap) {
+        const Sample<const S> sample(located, row * located.taps + tap, run.first + c);
         JAX_DCN_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           const auto value = sample.template blend<kCount>(v * kCount);
@@ -95,7 +94,7 @@ struct ChannelLoops {
       }
     };
     const int64_t length = Length ? Length : run.count;
-    for (int64_t row = 0; row < bundle.rows; ++row) {
+    for (int64_t row = 0; row < located.rows; ++row) {
       int64_t first = 0;
       for (; first + kTogether * kWidest <= length; first += kTogether * kWidest) {
         sum_vectors(Constant<kTogether>{}, Constant<kWidest>{}, row, first);
@@ -109,10 +108,10 @@ struct ChannelLoops {
   }
 
   // Sets or adds to `dots`, and writes the columns too unless they are null.
-  static void dot(const Bundle bundle, const Range run, const Runs<const S> cotangent,
+  static void dot(const Located<T> located, const Range run, const Runs<const S> cotangent,
                   const Runs<S> columns, T* dots, bool add) {
-    for_each_sample(bundle, [&](int64_t index, const auto& at) JAX_DCN_INLINE_LAMBDA {
-      const Sample<const S> sample(bundle, index, run.first);
+    for_each_sample(located, [&](int64_t index, const auto& at) JAX_DCN_INLINE_LAMBDA {
+      const Sample<const S> sample(located, index, run.first);
       Vector<T, kWidest> wide[Corners] = {};
       T narrow[Corners] = {}, sums[Corners];
       int64_t done = 0;
@@ -144,7 +143,7 @@ struct ChannelLoops {
         if (columns.data) store<kCount>(at(columns) + c, sample.template blend<kCount>(c));
       };
       for_each_channel(run, multiply, done);
-      T* to = dots + index * (Corners == 1 ? bundle.corners : Corners);
+      T* to = dots + index * (Corners == 1 ? located.corners : Corners);
       if (!add && (Length || run.count % kWidest == 0)) return sum_each<Corners>(wide, to);
       sum_each<Corners>(wide, sums);
       JAX_DCN_UNROLL
@@ -155,9 +154,9 @@ struct ChannelLoops {
   }
 
   // Corners may be one pixel, so each is stored before the next is loaded.
-  static void scatter(const Bundle bundle, const Range run, const Runs<const S> cotangent) {
-    for_each_sample(bundle, [&](int64_t index, const auto& at) JAX_DCN_INLINE_LAMBDA {
-      const Sample<T> sample(bundle, index, run.first);
+  static void scatter(const Located<T> located, const Range run, const Runs<const S> cotangent) {
+    for_each_sample(located, [&](int64_t index, const auto& at) JAX_DCN_INLINE_LAMBDA {
+      const Sample<T> sample(located, index, run.first);
       for_each_channel(run, [&](auto lanes, int64_t c) JAX_DCN_INLINE_LAMBDA {
         constexpr int kCount = decltype(lanes)::value;
         const auto incoming = load<kCount>(at(cotangent) + c);

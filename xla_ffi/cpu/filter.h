@@ -25,14 +25,15 @@ bool has_small_groups(const ProblemOf<T, S>& problem) {
 struct ColumnLayout {
   int64_t run, run_stride, tap_stride, row_stride, first_channel;
 
-  // With a kernel, columns lie in scratch memory, and have only the channels of the `slice`.
+  // With a kernel, columns lie in scratch memory, and have only the channels of the
+  // `channel_range`.
   template <class T, class S>
-  ColumnLayout(const ProblemOf<T, S>& problem, Range slice) {
-    const Range held = problem.kernel ? slice : Range{0, problem.channels};
+  ColumnLayout(const ProblemOf<T, S>& problem, Range channel_range) {
+    const Range held = problem.kernel ? channel_range : Range{0, problem.channels};
     const int64_t taps = problem.grid.taps;
     const bool product = problem.op == Operator::kConv && !has_small_groups(problem);
     const bool summed = problem.op == Operator::kAggregate;
-    run = std::gcd(problem.width(), slice.count);
+    run = std::gcd(problem.width(), channel_range.count);
     if (product) run = std::gcd(run, problem.channels / problem.feature_groups);
     run_stride = product ? taps * run : run;
     tap_stride = product ? run : summed ? 0 : held.count;
@@ -50,22 +51,22 @@ struct ColumnLayout {
   }
 };
 
-// The kernel as one matrix for each feature group, or for each slice if those are narrower. A
-// matrix's rows are in the order of the columns.
+// The kernel as one matrix for each feature group, or for each channel range if those are narrower.
+// A matrix's rows are in the order of the columns.
 template <class T>
 struct KernelMatrices {
   const int64_t count, channels, group_channels, depth, width, features;
   Scratch<int64_t> row_starts;  // In the kernel, for the first matrix.
 
-  KernelMatrices(const Problem<T>& problem, int64_t slices)
-      : count(std::max(problem.feature_groups, slices)),
+  KernelMatrices(const Problem<T>& problem, int64_t channel_ranges)
+      : count(std::max(problem.feature_groups, channel_ranges)),
         channels(problem.channels / count),
         group_channels(problem.channels / problem.feature_groups),
         depth(problem.grid.taps * channels),
         width(problem.features / problem.feature_groups),
         features(problem.features),
         row_starts(depth) {
-    const int64_t run = ColumnLayout(problem, {0, problem.channels / slices}).run;
+    const int64_t run = ColumnLayout(problem, {0, problem.channels / channel_ranges}).run;
     for (int64_t first = 0, row = 0; first < channels; first += run) {
       for (int64_t tap = 0; tap < problem.grid.taps; ++tap) {
         for (int64_t c = 0; c < run; ++c)

@@ -1,4 +1,4 @@
-// The forward pass, and its JVP. A task samples a portion of the rows, and multiplies them by the
+// The forward pass, and its JVP. A task samples a tile of the rows, and multiplies them by the
 // kernel while they are in its cache.
 //
 // The JVP has up to two terms: the kernel times the samples' tangent, which reads x's tangent with
@@ -13,7 +13,7 @@ namespace jax_dcn::cpu::JAX_DCN_VARIANT {
 template <class T, int Rank>
 class Forward : Pass<T, Rank> {
   using Base = Pass<T, Rank>;
-  using Base::kCorners, Base::layout_, Base::plan_, Base::problem_, Base::strips_, Base::x_;
+  using Base::kCorners, Base::layout_, Base::plan_, Base::problem_, Base::order_, Base::x_;
   using S = Stored<T>;
 
  public:
@@ -33,13 +33,13 @@ class Forward : Pass<T, Rank> {
       const Range pixels{0, images.count * problem_.grid.pixels};
       x_.open(images.first, pixels, workers_);
       x_tangent_.open(images.first, pixels, workers_);
-      const auto run_portion = [&](int64_t portion, WorkerMemory& memory) {
-        const Range own = rows.piece(portion, plan_.portion_rows);
+      const auto run_tile = [&](int64_t tile, WorkerMemory& memory) {
+        const Range own = rows.piece(tile, plan_.tile_rows);
         sample(memory, images, own);
         if (problem_.op == Operator::kConv) multiply(memory, images, own);
       };
       const auto make = [&] { return WorkerMemory(*this); };
-      workers_.run(rows.pieces(plan_.portion_rows), make, run_portion);
+      workers_.run(rows.pieces(plan_.tile_rows), make, run_tile);
     });
   }
 
@@ -58,7 +58,7 @@ class Forward : Pass<T, Rank> {
     explicit WorkerMemory(const Forward& pass)
         : samples(pass.problem_, pass.plan_),
           columns(pass.terms_[0].product ? pass.terms_.size() * pass.columns_size() : 0),
-          sums(pass.plan_.portion_rows, pass.problem_.features, pass.plan_.has_strips) {}
+          sums(pass.plan_.tile_rows, pass.problem_.features, pass.plan_.reorders_rows) {}
 
     Samples<T, Rank> samples;
     Scratch<S> columns;
@@ -82,7 +82,7 @@ class Forward : Pass<T, Rank> {
     terms_.push_back(loops_for<T, kCorners>(problem_.grid, plan_, layout_.run, make));
   }
 
-  // The two sets lie one after the other, so a bundle that starts at the first has both.
+  // The two sets lie one after the other, so a `Located` that starts at the first has both.
   Located<T> corners(const Term& term, Samples<T, Rank>& samples, int64_t group) const {
     if (!term.moved) return samples.in(x_, group, Set::kPlain);
     Located<T> located{};
@@ -90,7 +90,7 @@ class Forward : Pass<T, Rank> {
     return problem_.x_tangent ? samples.in(x_tangent_, group, Set::kPlain) : located;
   }
 
-  int64_t columns_size() const { return plan_.portion_rows * layout_.row_stride; }
+  int64_t columns_size() const { return plan_.tile_rows * layout_.row_stride; }
 
   S* columns(const Term& term, const WorkerMemory& memory) const {
     return &memory.columns[(&term - terms_.data()) * columns_size()];
@@ -98,7 +98,7 @@ class Forward : Pass<T, Rank> {
 
   void sample(WorkerMemory& memory, Range images, Range rows) {
     const int64_t channels = problem_.channels;
-    const auto on_bundle = [&](int64_t row, int64_t group) {
+    const auto on_located = [&](int64_t row, int64_t group) {
       for (const Term& term : terms_) {
         const bool keeps_taps =
             !term.kernel && (problem_.op == Operator::kSample || problem_.grid.taps == 1);
@@ -125,7 +125,7 @@ class Forward : Pass<T, Rank> {
         });
       }
     };
-    this->for_each_bundle(memory.samples, images, rows, on_bundle);
+    this->locate_each(memory.samples, images, rows, on_located);
   }
 
   void multiply(const WorkerMemory& memory, Range images, Range rows) {
@@ -139,11 +139,11 @@ class Forward : Pass<T, Rank> {
     };
     const int64_t features = problem_.features;
     const Sums<T>& sums = memory.sums;
-    if (!plan_.has_strips) {
+    if (!plan_.reorders_rows) {
       return sums.into(problem_.result + rows.first * features, features, rows.count, compute);
     }
     compute(sums.data(), sums.stride());
-    strips_.for_each_segment(rows, [&](int64_t row, Range positions) {
+    order_.for_each_segment(rows, [&](int64_t row, Range positions) {
       narrow<T>(problem_.result + positions.first * features, features,
                 sums.data() + (row - rows.first) * sums.stride(), sums.stride(), positions.count,
                 features);

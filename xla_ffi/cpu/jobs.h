@@ -1,9 +1,9 @@
-// Cuts a backward pass into *jobs*, each a *section* of the rows and a *slice* of the channels.
+// Runs a backward pass as *jobs*. A job has one range of the rows and one range of the channels.
 //
-// One worker does all of a job, so nothing moves between the cores' caches, and none waits for
-// another. Where several jobs add to the same entries of a gradient, all but one do so in memory of
-// their own. Those sums are then added in a fixed order, so gradients have the same bits in every
-// run.
+// One worker does all of a job, so no data moves between the cores' caches, and no worker waits for
+// another. Where several jobs add to the same entries of a gradient, one adds to the gradient
+// itself, and each of the others to a private array. The private arrays are added to the gradient
+// at the end, in a fixed order, so gradients have the same bits in every run.
 #pragma once
 
 #include "cpu/backward.h"
@@ -52,14 +52,16 @@ class Addends {
   std::vector<Sum> sums_;
 };
 
-// The place of a field's gradient for each slice. Slices within one group need one each.
+// For each channel range, the array to which it writes a field's gradient. Ranges within one offset
+// group all write that group's entries, so each but the first gets a private array.
 template <class T>
-std::vector<T*> field_gradients(T* gradient, FieldShape shape, int64_t size, int64_t slices,
+std::vector<T*> field_gradients(T* gradient, FieldShape shape, int64_t size, int64_t channel_ranges,
                                 Addends<T>& addends) {
-  std::vector<T*> places(slices, gradient);
-  const int64_t in_group = ceil_div(slices, shape.groups);
-  for (int64_t slice = 1; gradient && slice < slices; ++slice) {
-    places[slice] = slice < in_group ? addends.make(gradient, {0, size}) : places[slice - in_group];
+  std::vector<T*> places(channel_ranges, gradient);
+  const int64_t in_group = ceil_div(channel_ranges, shape.groups);
+  for (int64_t channel_range = 1; gradient && channel_range < channel_ranges; ++channel_range) {
+    places[channel_range] = channel_range < in_group ? addends.make(gradient, {0, size})
+                                                     : places[channel_range - in_group];
   }
   return places;
 }
@@ -70,46 +72,50 @@ std::unique_ptr<SharedKernel<T>> shared_kernel(const Problem<T>& problem, const 
   if (!problem.kernel) return nullptr;
   if (problem.op == Operator::kDepthwise) return std::make_unique<DepthwiseKernel<T>>(problem);
   if (auto small = small_groups<SharedKernel<T>, T>(problem, problem.kernel)) return small;
-  return std::make_unique<TransposedKernel<T>>(problem, KernelMatrices<T>(problem, plan.slices),
-                                               workers);
+  return std::make_unique<TransposedKernel<T>>(
+      problem, KernelMatrices<T>(problem, plan.channel_ranges), workers);
 }
 
 template <class T, int Rank>
-void run_jobs(const Problem<T>& problem, const Plan& plan, const ZoneFinder<T>& finder,
+void run_jobs(const Problem<T>& problem, const Plan& plan, const ReachFinder<T>& finder,
               const Workers& workers) {
-  const int64_t jobs = plan.sections * plan.slices, rows = problem.rows();
+  const int64_t jobs = plan.row_ranges * plan.channel_ranges, rows = problem.rows();
   workers.announce(plan);
 
   Addends<T> addends;
-  std::vector<PlacedZone<T>> zones;
-  for (const Zone& zone : finder.zones(problem, plan.sections)) {
-    T* const image = problem.x_gradient + zone.image * problem.image_size();
-    const Range entries{zone.pixels.first * problem.channels, zone.pixels.count * problem.channels};
-    zones.push_back({zone, zone.is_apart ? addends.make(image, entries) : image + entries.first});
+  std::vector<PlacedReach<T>> reaches;
+  for (const Reach& reach : finder.reaches(problem, plan.row_ranges)) {
+    T* const image = problem.x_gradient + reach.image * problem.image_size();
+    const Range entries{reach.pixels.first * problem.channels,
+                        reach.pixels.count * problem.channels};
+    reaches.push_back(
+        {reach, reach.is_private ? addends.make(image, entries) : image + entries.first});
   }
   const FieldShape offsets = problem.offsets_shape, mask = problem.mask_shape;
-  const auto offsets_gradients = field_gradients(
-      problem.offsets_gradient, offsets, rows * offsets.size() * Rank, plan.slices, addends);
-  const auto mask_gradients =
-      field_gradients(problem.mask_gradient, mask, rows * mask.size(), plan.slices, addends);
+  const auto offsets_gradients =
+      field_gradients(problem.offsets_gradient, offsets, rows * offsets.size() * Rank,
+                      plan.channel_ranges, addends);
+  const auto mask_gradients = field_gradients(problem.mask_gradient, mask, rows * mask.size(),
+                                              plan.channel_ranges, addends);
 
   const auto kernel = shared_kernel<T>(problem, plan, workers);
-  std::vector<T*> totals(plan.sections, kernel ? kernel->totals() : nullptr);
-  for (int64_t section = 1; problem.kernel_gradient && section < plan.sections; ++section) {
-    totals[section] = addends.make(totals[0], {0, kernel->size()});
+  std::vector<T*> totals(plan.row_ranges, kernel ? kernel->totals() : nullptr);
+  for (int64_t row_range = 1; problem.kernel_gradient && row_range < plan.row_ranges; ++row_range) {
+    totals[row_range] = addends.make(totals[0], {0, kernel->size()});
   }
 
   const Workers team = workers.team(workers.count() / jobs);
   workers.run(jobs, [&](int64_t job) {
-    const int64_t section = job / plan.slices, slice = job % plan.slices;
-    const Range channels = Range{0, problem.channels}.part(slice, plan.slices);
+    const int64_t row_range = job / plan.channel_ranges, channel_range = job % plan.channel_ranges;
+    const Range channels = Range{0, problem.channels}.part(channel_range, plan.channel_ranges);
     Problem<T> own = problem;
-    own.offsets_gradient = offsets_gradients[slice], own.mask_gradient = mask_gradients[slice];
+    own.offsets_gradient = offsets_gradients[channel_range],
+    own.mask_gradient = mask_gradients[channel_range];
     const auto filter =
-        kernel ? kernel->filter(channels, plan.portion_rows, totals[section]) : nullptr;
-    Backward<T, Rank>(own, plan, Range{0, rows}.part(section, plan.sections), channels,
+        kernel ? kernel->filter(channels, plan.tile_rows, totals[row_range]) : nullptr;
+    Backward<T, Rank>(own, plan, Range{0, rows}.part(row_range, plan.row_ranges), channels,
                       filter.get())
-        .run(zones, team);
+        .run(reaches, team);
   });
   addends.add_up(workers);
   if (problem.kernel_gradient) kernel->write(problem.kernel_gradient, workers);
@@ -117,7 +123,7 @@ void run_jobs(const Problem<T>& problem, const Plan& plan, const ZoneFinder<T>& 
 
 template <class T, int Rank>
 void run_backward(const Problem<T>& problem, const Workers& workers) {
-  const ZoneFinder<T> finder(problem, workers);
+  const ReachFinder<T> finder(problem, workers);
   for (const PlannedPass<T>& pass : Planner<T>(problem, workers.count()).backward(finder)) {
     run_jobs<T, Rank>(pass.problem, pass.plan, finder, workers);
   }

@@ -28,11 +28,11 @@ py::list rehearse(int workers, const py::function& run) {
   const std::lock_guard<std::mutex> lock(rehearsal->mutex);
   py::list plans;
   for (const jax_dcn::cpu::Plan& plan : rehearsal->plans) {
-    plans.append(py::dict("sections"_a = plan.sections, "slices"_a = plan.slices,
-                          "apart_bytes"_a = plan.apart_bytes, "slab_images"_a = plan.slab_images,
-                          "portion_rows"_a = plan.portion_rows,
-                          "bundle_groups"_a = plan.bundle_groups, "has_strips"_a = plan.has_strips,
-                          "has_planes"_a = plan.has_planes));
+    plans.append(py::dict(
+        "row_ranges"_a = plan.row_ranges, "channel_ranges"_a = plan.channel_ranges,
+        "private_bytes"_a = plan.private_bytes, "slab_images"_a = plan.slab_images,
+        "tile_rows"_a = plan.tile_rows, "groups_located_together"_a = plan.groups_located_together,
+        "reorders_rows"_a = plan.reorders_rows, "has_planes"_a = plan.has_planes));
   }
   return plans;
 }

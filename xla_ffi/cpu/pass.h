@@ -1,5 +1,5 @@
-// What the forward pass and a job of the backward pass share: they take images a *slab* at a time,
-// and a slab's rows (output positions) a bundle at a time.
+// What the forward pass and a job of the backward pass share: they take images a slab at a time,
+// and locate the samples of a slab's rows (output positions) a few rows at a time.
 #pragma once
 
 #include "cpu/planner.h"
@@ -18,7 +18,7 @@ class Pass {
         rows_(rows),
         channels_(channels),
         layout_(problem, channels),
-        strips_(problem.grid, plan.has_strips, rows),
+        order_(problem.grid, plan.reorders_rows, rows),
         x_(problem, plan, problem.x, channels) {}
 
   // Calls `body(images, rows)`. An image of which the pass has only some rows is a slab of its own.
@@ -44,14 +44,13 @@ class Pass {
     }
   }
 
-  // Locates each group of each bundle of `rows`, and calls `body(the bundle's first row, group)`.
+  // Locates `rows`, a few at a time, and calls `body(first located row, group)` for each group.
   template <class Body>
-  void for_each_bundle(Samples<T, Rank>& samples, Range images, Range rows,
-                       const Body& body) const {
+  void locate_each(Samples<T, Rank>& samples, Range images, Range rows, const Body& body) const {
     const Range groups = channels_.in_units(problem_.width());
-    strips_.for_each_segment(rows, [&](int64_t row, Range positions) {
-      samples.for_each_bundle(positions, groups, images.first, [&](Range bundle, int64_t group) {
-        body(row + bundle.first - positions.first, group);
+    order_.for_each_segment(rows, [&](int64_t row, Range positions) {
+      samples.locate_each(positions, groups, images.first, [&](Range located, int64_t group) {
+        body(row + located.first - positions.first, group);
       });
     });
   }
@@ -59,15 +58,15 @@ class Pass {
   // Adds what the rows after `rows`, which this worker will probably take next, read and write.
   void foresee(Range images, Range rows, const Pixels<T>* x_gradient, Lookahead& lookahead) const {
     const int64_t left = std::min(rows_.end(), images.end() * problem_.grid.positions) - rows.end();
-    strips_.for_each_segment(
+    order_.for_each_segment(
         {rows.end(), std::min(rows.count, left)}, [&](int64_t, Range positions) {
           const auto add = [&](const auto* array, int64_t length) {
             if (array) lookahead.add(array + positions.first * length, positions.count * length);
           };
-          // A slice would fetch the other slices' channels and groups as well.
-          if (plan_.slices == 1) {
-            if (x_gradient) x_gradient->foresee(images, positions, plan_.has_strips, lookahead);
-            x_.foresee(images, positions, plan_.has_strips, lookahead);
+          // A job with only some of the channels would fetch the other jobs' as well.
+          if (plan_.channel_ranges == 1) {
+            if (x_gradient) x_gradient->foresee(images, positions, plan_.reorders_rows, lookahead);
+            x_.foresee(images, positions, plan_.reorders_rows, lookahead);
             add(problem_.mask_gradient, problem_.mask_shape.size());
             add(problem_.offsets_gradient, problem_.offsets_shape.size() * Rank);
             add(problem_.mask, problem_.mask_shape.size());
@@ -81,7 +80,7 @@ class Pass {
   const Plan plan_;
   const Range rows_, channels_;
   const ColumnLayout layout_;
-  const Strips strips_;
+  const RowOrder order_;
   Pixels<const S> x_;
 };
 

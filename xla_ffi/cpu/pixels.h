@@ -20,15 +20,15 @@ class Pixels {
   using Element = std::remove_const_t<E>;
 
  public:
-  // Only the channels in `slice` are copied or cleared.
+  // Only the channels in `channel_range` are copied or cleared.
   template <class T, class S>
-  Pixels(const ProblemOf<T, S>& problem, const Plan& plan, E* whole, Range slice)
+  Pixels(const ProblemOf<T, S>& problem, const Plan& plan, E* whole, Range channel_range)
       : grid_(problem.grid),
         whole_(whole),
         channels_(problem.channels),
         width_(problem.width()),
-        slice_(slice),
-        groups_(slice.in_units(width_)),
+        channel_range_(channel_range),
+        groups_(channel_range.in_units(width_)),
         layout_(problem, plan.slab_images),
         planes_(whole && plan.has_planes ? groups_.count * layout_.size : 0) {}
 
@@ -50,12 +50,12 @@ class Pixels {
       for_each_piece(workers, [&](Range piece) { fill_planes(piece); });
     } else if constexpr (!std::is_const_v<E>) {
       for_each_piece(workers, [&](Range piece) {
-        if (slice_.count == channels_) {
+        if (channel_range_.count == channels_) {
           std::fill_n(at(piece.first), piece.count * channels_, 0);
           return;
         }
         for (int64_t pixel = piece.first; pixel < piece.end(); ++pixel) {
-          std::fill_n(at(pixel) + slice_.first, slice_.count, 0);
+          std::fill_n(at(pixel) + channel_range_.first, channel_range_.count, 0);
         }
       });
     }
@@ -75,8 +75,8 @@ class Pixels {
   }
 
   // Adds the pixels of the open slab that sampling `positions` is likely the first to reach. A
-  // segment of a strip reaches further to each side, and over as many lines as the stride.
-  void foresee(Range images, Range positions, bool in_strip, Lookahead& lookahead) const {
+  // segment of reordered rows reaches further to each side, and over as many lines as the stride.
+  void foresee(Range images, Range positions, bool is_reordered, Lookahead& lookahead) const {
     constexpr int64_t kLinesAhead = 6, kToEachSide = 4;
     const double per_position = 1.0 * grid_.pixels / grid_.positions;
     if (!first_ || per_position > grid_.taps) return;
@@ -91,7 +91,7 @@ class Pixels {
       }
     };
     const int64_t first = positions.first - images.first * grid_.positions;
-    if (!in_strip) return add(first * per_position, positions.count * per_position);
+    if (!is_reordered) return add(first * per_position, positions.count * per_position);
     const Axis &down = grid_.axes[0], &across = grid_.axes[1];
     const int64_t top = first % grid_.positions / across.out % down.out * down.stride;
     const int64_t left =
@@ -109,7 +109,7 @@ class Pixels {
   // Calls `body(pixels)` for pieces of the open pixels that fit the first-level cache.
   template <class Body>
   void for_each_piece(const Workers& workers, const Body& body) const {
-    const int64_t size = ceil_div(kPieceSize, slice_.count), task_size = 8 * size;
+    const int64_t size = ceil_div(kPieceSize, channel_range_.count), task_size = 8 * size;
     workers.run(open_.pieces(task_size), [&](int64_t task) {
       const Range own = open_.piece(task, task_size);
       for (int64_t index = 0; index < own.pieces(size); ++index) body(own.piece(index, size));
@@ -156,7 +156,7 @@ class Pixels {
   const Grid& grid_;
   E *whole_, *first_ = nullptr;
   int64_t channels_, width_;
-  Range slice_, groups_, open_{};
+  Range channel_range_, groups_, open_{};
   const Planes layout_;
   Scratch<Element> planes_;
 };

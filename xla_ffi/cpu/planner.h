@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cpu/filter.h"
-#include "cpu/strips.h"
-#include "cpu/zones.h"
+#include "cpu/reach.h"
+#include "cpu/row_order.h"
 
 namespace jax_dcn::cpu::JAX_DCN_VARIANT {
 
@@ -26,16 +26,17 @@ class Planner {
       const int64_t terms = problem_.moves_samples() && problem_.kernel_tangent ? 2 : 1;
       most = std::min(most, rows_in(plan, problem_.workspace_bytes / 2 / workers_ / terms));
     }
-    plan.portion_rows = even_portion(rows, round_up(ceil_div(rows, most), workers_), most);
+    plan.tile_rows = even_tile(rows, round_up(ceil_div(rows, most), workers_), most);
     return plan;
   }
 
   // Scattered samples of a large image allow few jobs, but only x's gradient stands in the way.
   // The gradients of the offsets and the mask then have a pass of their own, on all workers.
-  std::vector<PlannedPass<T>> backward(const ZoneFinder<T>& finder) const {
+  std::vector<PlannedPass<T>> backward(const ReachFinder<T>& finder) const {
     const Plan plan = quickest(finder);
     const bool can_split = problem_.x_gradient && problem_.has_dots() && !problem_.kernel;
-    if (!can_split || 2 * plan.sections * plan.slices > workers_) return {{problem_, plan}};
+    if (!can_split || 2 * plan.row_ranges * plan.channel_ranges > workers_)
+      return {{problem_, plan}};
     Problem<T> fields = problem_, image = problem_;
     fields.x_gradient = image.offsets_gradient = image.mask_gradient = nullptr;
     return {{fields, Planner(fields, workers_).quickest(finder)},
@@ -44,72 +45,74 @@ class Planner {
 
  private:
   // For each worker.
-  static constexpr int64_t kSlabBytes = 2 << 20, kPortionBytes = 256 << 10;
+  static constexpr int64_t kSlabBytes = 2 << 20, kTileBytes = 256 << 10;
   // The reads for each pixel of a plane from which a copy saves more than it costs.
   static constexpr int64_t kReadsForPlanes = 7;
   // Fewer rows would not pay for a pass over a large kernel.
-  static constexpr int64_t kFewestPortionRows = 96;
+  static constexpr int64_t kFewestTileRows = 96;
   // In the units of `Problem::work`: to clear an entry and add it to another, to read one of the
   // cotangent again, and what an entry of the columns loses when pixels are not read whole.
-  static constexpr double kWorkPerApartEntry = 40, kWorkPerRereadEntry = 16,
-                          kWorkPerSlicedEntry = 4;
+  static constexpr double kWorkPerPrivateEntry = 40, kWorkPerRereadEntry = 16,
+                          kWorkPerDividedEntry = 4;
 
-  // Takes the sections and slices that should be quickest, among those that fit the memory.
-  Plan quickest(const ZoneFinder<T>& finder) const {
+  // Takes the division into jobs that should be quickest, among those that fit the memory.
+  Plan quickest(const ReachFinder<T>& finder) const {
     Plan best;
     double least = 2 * problem_.work();
-    for (int64_t slices = 1; slices <= workers_; ++slices) {
-      if (!can_slice(slices)) continue;
-      const double work = 2 * problem_.work() + repeated_work(slices);
-      for (int64_t sections = std::min(workers_ / slices, problem_.rows());
-           sections > 0 && work / (sections * slices) < least; sections -= ceil_div(sections, 8)) {
-        Plan plan{sections, slices};
-        const int64_t entries = apart_entries(plan, finder);
-        plan.apart_bytes = entries * sizeof(T);
-        const double each = (work + kWorkPerApartEntry * entries) / (sections * slices);
-        if (each < least && plan.apart_bytes <= apart_room()) best = plan, least = each;
+    for (int64_t channel_ranges = 1; channel_ranges <= workers_; ++channel_ranges) {
+      if (!can_divide_channels(channel_ranges)) continue;
+      const double work = 2 * problem_.work() + repeated_work(channel_ranges);
+      for (int64_t row_ranges = std::min(workers_ / channel_ranges, problem_.rows());
+           row_ranges > 0 && work / (row_ranges * channel_ranges) < least;
+           row_ranges -= ceil_div(row_ranges, 8)) {
+        Plan plan{row_ranges, channel_ranges};
+        const int64_t entries = private_entries(plan, finder);
+        plan.private_bytes = entries * sizeof(T);
+        const double each = (work + kWorkPerPrivateEntry * entries) / (row_ranges * channel_ranges);
+        if (each < least && plan.private_bytes <= private_room()) best = plan, least = each;
       }
     }
-    const int64_t workspace = problem_.workspace_bytes / (best.sections * best.slices);
+    const int64_t workspace = problem_.workspace_bytes / (best.row_ranges * best.channel_ranges);
     Plan plan = opened(best, 1, workspace);
-    const int64_t rows = std::min(ceil_div(problem_.rows(), plan.sections),
+    const int64_t rows = std::min(ceil_div(problem_.rows(), plan.row_ranges),
                                   plan.slab_images * problem_.grid.positions);
-    plan.portion_rows = rows;
+    plan.tile_rows = rows;
     if (!problem_.kernel) return plan;
-    // A portion stays in the cache, unless the kernel is larger anyway.
-    const int64_t kernel_bytes = problem_.kernel_size() / plan.slices * sizeof(Stored<T>);
+    // A tile stays in the cache, unless the kernel is larger anyway.
+    const int64_t kernel_bytes = problem_.kernel_size() / plan.channel_ranges * sizeof(Stored<T>);
     const int64_t most = std::min(std::max(cached_rows(plan), rows_in(plan, kernel_bytes)),
                                   rows_in(plan, workspace / 2));
-    plan.portion_rows = even_portion(rows, ceil_div(rows, most), most);
+    plan.tile_rows = even_tile(rows, ceil_div(rows, most), most);
     return plan;
   }
 
   int64_t rows_in(const Plan& plan, int64_t bytes) const {
-    const ColumnLayout layout(problem_, {0, problem_.channels / plan.slices});
+    const ColumnLayout layout(problem_, {0, problem_.channels / plan.channel_ranges});
     return std::max<int64_t>(1, bytes / (layout.row_stride * sizeof(Stored<T>)));
   }
 
   int64_t cached_rows(const Plan& plan) const {
-    return std::max(kFewestPortionRows, rows_in(plan, kPortionBytes)) / kBlockRows * kBlockRows;
+    return std::max(kFewestTileRows, rows_in(plan, kTileBytes)) / kBlockRows * kBlockRows;
   }
 
-  static int64_t even_portion(int64_t rows, int64_t portions, int64_t most) {
-    return std::min(most, round_up(ceil_div(rows, portions), kBlockRows));
+  static int64_t even_tile(int64_t rows, int64_t tiles, int64_t most) {
+    return std::min(most, round_up(ceil_div(rows, tiles), kBlockRows));
   }
 
   // Adds how the pixels are laid out and gone through, by `workers` that share a slab.
   Plan opened(Plan plan, int64_t workers, int64_t workspace) const {
-    const int64_t channels = problem_.channels / plan.slices;
+    const int64_t channels = problem_.channels / plan.channel_ranges;
     int64_t image_bytes = problem_.grid.pixels * channels * sizeof(T);
-    plan.has_strips = Strips::pays(problem_);
+    plan.reorders_rows = RowOrder::pays(problem_);
     const int64_t entries = channels / problem_.width() * Planes(problem_, 1).size;
     plan.has_planes = planes_pay(channels) &&
                       entries <= std::min<int64_t>(kMaxIndex - 1, workspace / 2 / sizeof(T));
     if (plan.has_planes) image_bytes = entries * sizeof(T);
     if (groups_go_together(channels)) {
       const int64_t groups = channels / problem_.width();
-      plan.bundle_groups = std::clamp<int64_t>(2 * kBundleSamples / problem_.grid.taps, 1, groups);
-      while (groups % plan.bundle_groups) --plan.bundle_groups;
+      plan.groups_located_together =
+          std::clamp<int64_t>(2 * kLocatedSamples / problem_.grid.taps, 1, groups);
+      while (groups % plan.groups_located_together) --plan.groups_located_together;
     }
     int64_t most = problem_.images;
     if (plan.has_planes || problem_.x_gradient) {
@@ -141,35 +144,40 @@ class Planner {
            (!has_mask || problem_.mask_shape.size() == samples);
   }
 
-  // A slice is whole groups or lies within one, for both kinds of group. Neighbouring slices must
-  // share few cache lines, and no word of bfloat16 or vector of small groups.
-  bool can_slice(int64_t slices) const {
-    const auto nests = [&](int64_t groups) { return slices % groups == 0 || groups % slices == 0; };
-    const int64_t channels = problem_.channels / slices, bytes = channels * sizeof(T);
+  // A channel range has whole groups or lies within one, for offset groups and feature groups
+  // alike. Neighbouring ranges must share few cache lines, and no word of bfloat16 or vector of
+  // small groups.
+  bool can_divide_channels(int64_t channel_ranges) const {
+    const auto nests = [&](int64_t groups) {
+      return channel_ranges % groups == 0 || groups % channel_ranges == 0;
+    };
+    const int64_t channels = problem_.channels / channel_ranges, bytes = channels * sizeof(T);
     const int64_t unit = has_small_groups(problem_) ? kLanes<T> : 2;
-    return slices == 1 ||
-           (problem_.channels % slices == 0 && channels % unit == 0 && nests(problem_.groups) &&
-            nests(problem_.feature_groups) && (bytes % kCacheLine == 0 || bytes >= 4 * kCacheLine));
+    return channel_ranges == 1 ||
+           (problem_.channels % channel_ranges == 0 && channels % unit == 0 &&
+            nests(problem_.groups) && nests(problem_.feature_groups) &&
+            (bytes % kCacheLine == 0 || bytes >= 4 * kCacheLine));
   }
 
-  // Slices of one offset group each locate its samples, and those of one feature group each read
-  // its cotangent.
-  double repeated_work(int64_t slices) const {
-    if (slices == 1) return 0;
+  // The work that dividing the channels adds. Every range within an offset group locates that
+  // group's samples, and every range within a feature group reads that group's cotangent.
+  double repeated_work(int64_t channel_ranges) const {
+    if (channel_ranges == 1) return 0;
     const double rows = problem_.rows(), samples = rows * problem_.grid.taps;
-    const int64_t rereads = ceil_div(slices, problem_.feature_groups) - 1;
-    return 2 * samples * std::max<int64_t>(0, slices - problem_.groups) * problem_.locating_work() +
+    const int64_t rereads = ceil_div(channel_ranges, problem_.feature_groups) - 1;
+    return 2 * samples * std::max<int64_t>(0, channel_ranges - problem_.groups) *
+               problem_.locating_work() +
            rows * problem_.features * rereads * kWorkPerRereadEntry +
-           samples * problem_.channels * kWorkPerSlicedEntry;
+           samples * problem_.channels * kWorkPerDividedEntry;
   }
 
-  int64_t apart_entries(const Plan& plan, const ZoneFinder<T>& finder) const {
-    int64_t entries = problem_.kernel_gradient ? (plan.sections - 1) * problem_.kernel_size() : 0;
-    for (const Zone& zone : finder.zones(problem_, plan.sections)) {
-      if (zone.is_apart) entries += zone.pixels.count * problem_.channels;
+  int64_t private_entries(const Plan& plan, const ReachFinder<T>& finder) const {
+    int64_t entries = problem_.kernel_gradient ? (plan.row_ranges - 1) * problem_.kernel_size() : 0;
+    for (const Reach& reach : finder.reaches(problem_, plan.row_ranges)) {
+      if (reach.is_private) entries += reach.pixels.count * problem_.channels;
     }
     const auto field = [&](const T* gradient, FieldShape shape) {
-      return gradient ? (ceil_div(plan.slices, shape.groups) - 1) * shape.size() : 0;
+      return gradient ? (ceil_div(plan.channel_ranges, shape.groups) - 1) * shape.size() : 0;
     };
     return entries + problem_.rows() * (field(problem_.offsets_gradient, problem_.offsets_shape) *
                                             problem_.grid.rank +
@@ -177,7 +185,7 @@ class Planner {
   }
 
   // The documented bound is the workspace and twice the operands. This takes half of each.
-  int64_t apart_room() const {
+  int64_t private_room() const {
     const int64_t row = problem_.offsets_shape.size() * problem_.grid.rank + problem_.result_row();
     const int64_t entries =
         problem_.images * problem_.image_size() + problem_.kernel_size() + problem_.rows() * row;

@@ -1,6 +1,8 @@
-// The corners and weights of a bundle of samples: a few output positions, all taps, and one
-// offset group or several narrow ones. They are worked out in vectors across the samples, which
-// matters most when a group is narrow.
+// Locates samples: works out the pixels at their corners, and the weights of those pixels.
+//
+// One step locates a few rows (output positions), with all of their taps, for one offset group or
+// for several narrow ones. Each lane of a vector has one sample. The results go into tables that
+// the loops over channels then read (see channels.h).
 #pragma once
 
 #include "cpu/fields.h"
@@ -14,8 +16,8 @@
 
 namespace jax_dcn::cpu::JAX_DCN_VARIANT {
 
-// The samples of a bundle. Its tables then fit the first-level cache.
-constexpr int64_t kBundleSamples = 256;
+// About so many samples are located in one step, so that their tables fit the first-level cache.
+constexpr int64_t kLocatedSamples = 256;
 
 // What the loops over channels need. Passed by value, so that it stays in registers.
 template <class T>
@@ -42,7 +44,7 @@ struct Runs {
   E* at(int64_t row, int64_t tap) const { return data + row * row_stride + tap * tap_stride; }
 };
 
-// A bundle has two sets of corners: one for the samples' values, and then one for their derivatives
+// Samples have two sets of corners: one for the samples' values, and then one for their derivatives
 // in the direction of the offsets' and the mask's tangents.
 enum class Set { kPlain, kMoved };
 
@@ -51,17 +53,18 @@ class Samples {
  public:
   static constexpr int kCorners = 1 << Rank;
 
-  // A bundle's groups pass for one group with all of their taps, each at its own channels.
+  // Groups that are located together count as one group that has the taps of them all. Each such
+  // tap reads the channels of its own group.
   Samples(const Problem<T>& problem, const Plan& plan)
       : problem_(problem),
         has_planes_(plan.has_planes),
         planes_(problem, plan.slab_images),
-        groups_(plan.bundle_groups),
+        groups_(plan.groups_located_together),
         taps_(groups_ * problem.grid.taps),
         offsets_field_(problem.offsets_shape, problem.grid.taps, groups_),
         mask_field_(problem.mask_shape, problem.grid.taps, groups_),
-        bundle_rows_(ceil_div(kBundleSamples, taps_)),
-        stride_(padded_stride<int32_t>(bundle_rows_ * taps_ + kSlack)),
+        most_rows_(ceil_div(kLocatedSamples, taps_)),
+        stride_(padded_stride<int32_t>(most_rows_ * taps_ + kSlack)),
         integers_(kIntegerTables * stride_),
         reals_(kRealTables * stride_),
         addresses_(2 * kCorners * stride_),
@@ -75,17 +78,17 @@ class Samples {
     describe_line();
   }
 
-  // Locates each group of each bundle of `rows`, and calls `body(bundle, group)`.
+  // Locates `rows`, a few at a time, and calls `body(located rows, group)` for each group.
   template <class Body>
-  void for_each_bundle(Range rows, Range groups, int64_t first_image, const Body& body) {
-    const int64_t size = ceil_div(rows.count, rows.pieces(bundle_rows_));
+  void locate_each(Range rows, Range groups, int64_t first_image, const Body& body) {
+    const int64_t size = ceil_div(rows.count, rows.pieces(most_rows_));
     first_group_ = groups.first;
     for (int64_t index = 0; index < rows.pieces(size); ++index) {
-      bundle_ = rows.piece(index, size);
+      rows_ = rows.piece(index, size);
       set_bases(first_image);
       for (int64_t group = groups.first; group < groups.end(); group += groups_) {
         locate_group(group);
-        body(bundle_, group);
+        body(rows_, group);
       }
     }
   }
@@ -107,18 +110,17 @@ class Samples {
             addresses);
     }
     const int32_t* const indices = has_planes_ ? this->pixels() : nullptr;
-    return {
-        bundle_.count, taps_, stride_, kCorners, addresses, indices, weights() + first * stride_};
+    return {rows_.count, taps_, stride_, kCorners, addresses, indices, weights() + first * stride_};
   }
 
   // (samples, corners): each corner's pixel times the cotangent, summed over the group's channels.
   T* dots() const { return weights() + 2 * kCorners * stride_; }
 
-  // Turns `dots` into the bundle's offset and mask gradients.
+  // Turns `dots` into the located rows' offset and mask gradients.
   void write_gradients(int64_t group) {
     problem_.offsets_tangent ? interpolate_dots<true>() : interpolate_dots<false>();
-    offsets_field_.put(problem_.offsets_gradient, interleaved(), bundle_, group, first_group_);
-    mask_field_.put(problem_.mask_gradient, weights(), bundle_, group, first_group_);
+    offsets_field_.put(problem_.offsets_gradient, interleaved(), rows_, group, first_group_);
+    mask_field_.put(problem_.mask_gradient, weights(), rows_, group, first_group_);
   }
 
   // A group of one channel has no vector of channels, so the next three take vectors of samples.
@@ -142,7 +144,7 @@ class Samples {
     for_each_scalar(columns, [&](int64_t index, T& column) { column = values[index]; });
   }
 
-  // Writes the bundle's offset and mask gradients.
+  // Writes the located rows' offset and mask gradients.
   void pull_back_scalars(const Located<T> x, Runs<const T> cotangent, int64_t group) {
     T *const incoming = dots(), *const slopes = tangents();
     for_each_scalar(cotangent, [&](int64_t index, T value) { incoming[index] = value; });
@@ -175,8 +177,8 @@ class Samples {
       for (int axis = 0; axis < Rank; ++axis)
         offsets_out[i * Rank + axis] = slopes[axis * stride + i];
     }
-    offsets_field_.put(problem_.offsets_gradient, offsets_out, bundle_, group, first_group_);
-    mask_field_.put(problem_.mask_gradient, incoming, bundle_, group, first_group_);
+    offsets_field_.put(problem_.offsets_gradient, offsets_out, rows_, group, first_group_);
+    mask_field_.put(problem_.mask_gradient, incoming, rows_, group, first_group_);
   }
 
   void scatter_scalars(const Located<T> gradient, Runs<const T> cotangent) const {
@@ -204,10 +206,10 @@ class Samples {
     return Vector<T>{*x.template pixel<const T, InPlanes>(corner, first + Lanes)...};
   }
 
-  // Calls `body(index, entry)` for each of the bundle's samples.
+  // Calls `body(index, entry)` for each located sample.
   template <class E, class Body>
   JAX_DCN_INLINE void for_each_scalar(Runs<E> runs, const Body& body) const {
-    const int64_t rows = bundle_.count, taps = taps_;
+    const int64_t rows = rows_.count, taps = taps_;
     if (taps == 1 && runs.row_stride == 1) {
       for (int64_t row = 0; row < rows; ++row) body(row, runs.data[row]);
       return;
@@ -226,7 +228,7 @@ class Samples {
   static constexpr int kIntegerTables = 3 * Rank + 3 + kCorners;
   static constexpr int kRealTables = 3 * Rank + 2 + 3 * kCorners;
 
-  // These do not change: they describe a bundle that starts a line of outputs in the first image.
+  // These tables never change. They describe rows that start a line of outputs in the first image.
   int32_t* line_bases() const { return integers_.data(); }  // (Rank, stride)
   int32_t* sizes() const { return line_bases() + Rank * stride_; }
   int32_t* level_starts() const { return sizes() + Rank * stride_; }
@@ -243,7 +245,7 @@ class Samples {
   T* mask_tangent() const { return mask() + stride_; }
   T* weights() const { return mask_tangent() + stride_; }  // (sets, corners, stride)
 
-  int64_t count() const { return round_up(bundle_.count * taps_, kSlack); }
+  int64_t count() const { return round_up(rows_.count * taps_, kSlack); }
 
   void describe_line() {
     const Grid& grid = problem_.grid;
@@ -257,7 +259,7 @@ class Samples {
                                 : grid.levels[level].first_pixel;
       for (int32_t axis = Rank - 1; axis >= 0; --axis) {
         const Axis& along = grid.axes[axis];
-        for (int32_t row = 0; row < bundle_rows_; ++row) {
+        for (int32_t row = 0; row < most_rows_; ++row) {
           const int32_t out = axis == Rank - 1 && row < last.out ? row : 0;
           line_bases()[axis * stride_ + row * taps_ + tap] = along.base(out, rest % along.taps);
           sizes()[axis * stride_ + row * taps_ + tap] = grid.levels[level].sizes[axis];
@@ -284,10 +286,10 @@ class Samples {
     for (int axis = 0; axis < Rank; ++axis) are_points &= grid.axes[axis].out == 1;
     const int32_t line = are_points ? grid.positions : grid.axes[Rank - 1].out;
     // Each line's last vector spills into the next line, which then overwrites it.
-    for (int64_t row = 0, length; row < bundle_.count; row += length) {
-      int32_t rest = static_cast<int32_t>(bundle_.first + row);
+    for (int64_t row = 0, length; row < rows_.count; row += length) {
+      int32_t rest = static_cast<int32_t>(rows_.first + row);
       const int32_t image = rest / grid.positions - first_image;
-      length = std::min<int64_t>(bundle_.count - row, line - rest % line);
+      length = std::min<int64_t>(rows_.count - row, line - rest % line);
       const int64_t at = row * taps_, samples = length * taps_;
       for (int axis = Rank - 1; axis >= 0; --axis) {
         const Axis& along = grid.axes[axis];
@@ -299,15 +301,15 @@ class Samples {
             image * (has_planes_ ? planes_.image_step : grid.pixels));
     }
     // So that the slack lies in the first image, and locating it cannot overflow.
-    const int64_t end = bundle_.count * taps_;
+    const int64_t end = rows_.count * taps_;
     for (int axis = 0; axis < Rank; ++axis) std::fill_n(bases() + axis * stride + end, kSlack, 0);
     std::fill_n(first_pixels() + end, kSlack, level_starts()[0]);
   }
 
   void get_by_axis(T* by_axis, const T* field, int64_t group) {
-    const T* from = offsets_field_.in_place(field, bundle_, group);
-    const int64_t stride = stride_, end = from ? bundle_.count * taps_ : count();
-    if (!from) offsets_field_.get(interleaved(), field, bundle_, group), from = interleaved();
+    const T* from = offsets_field_.in_place(field, rows_, group);
+    const int64_t stride = stride_, end = from ? rows_.count * taps_ : count();
+    if (!from) offsets_field_.get(interleaved(), field, rows_, group), from = interleaved();
     JAX_DCN_INDEPENDENT
     for (int64_t i = 0; i < end; ++i) {
       JAX_DCN_UNROLL
@@ -317,7 +319,7 @@ class Samples {
 
   void locate_group(int64_t group) {
     get_by_axis(fractions(), problem_.offsets, group);
-    mask_field_.get(mask(), problem_.mask, bundle_, group);
+    mask_field_.get(mask(), problem_.mask, rows_, group);
     if (has_planes_) {
       locate_all<false, true>();
     } else {
@@ -325,7 +327,7 @@ class Samples {
     }
     if (!problem_.moves_weights()) return;
     if (problem_.offsets_tangent) get_by_axis(tangents(), problem_.offsets_tangent, group);
-    mask_field_.get(mask_tangent(), problem_.mask_tangent, bundle_, group);
+    mask_field_.get(mask_tangent(), problem_.mask_tangent, rows_, group);
     move_weights();
   }
 
@@ -448,8 +450,8 @@ class Samples {
   int64_t groups_, taps_;
   Field<T, Rank> offsets_field_;
   Field<T, 1> mask_field_;
-  int64_t bundle_rows_, stride_, first_group_ = 0;
-  Range bundle_{};
+  int64_t most_rows_, stride_, first_group_ = 0;
+  Range rows_{};
   Scratch<int32_t> integers_;
   Scratch<T> reals_;
   Scratch<uintptr_t> addresses_;

@@ -36,8 +36,8 @@ JAX_DCN_INLINE void for_each_run(int64_t channels, const Body& body) {
 template <class Problem>
 class SeparablePass {
   using Real = typename Problem::Real;
-  // A task and a bundle of rows have about so many outputs.
-  static constexpr int64_t kTaskOutputs = 128, kBundleOutputs = 32, kTaskBundles = 16;
+  // About so many outputs make a task, and so many share one `LineReach`.
+  static constexpr int64_t kTaskOutputs = 128, kReachOutputs = 32, kTaskReaches = 16;
 
  public:
   SeparablePass(const Problem& problem, const Workers& workers) : p_(problem), workers_(workers) {
@@ -56,9 +56,9 @@ class SeparablePass {
     const auto has_gradient = [](const Map& map) { return map.gradient != nullptr; };
     if (std::none_of(p_.maps, p_.maps + p_.map_count, has_gradient)) return;
     find_reaches();
-    const int64_t bands = workers_.count();
-    run_with_stops(bands * p_.map_count, [&](int64_t task, const Stops& stops) {
-      scatter_band(static_cast<int>(task % p_.map_count), task / p_.map_count, bands, stops);
+    const int64_t line_ranges = workers_.count();
+    run_with_stops(line_ranges * p_.map_count, [&](int64_t task, const Stops& stops) {
+      scatter_lines(static_cast<int>(task % p_.map_count), task / p_.map_count, line_ranges, stops);
     });
   }
 
@@ -72,7 +72,7 @@ class SeparablePass {
   };
 
   // The first and the last line that some rows read, in whichever images they do.
-  struct Reach {
+  struct LineReach {
     int32_t top, bottom;
   };
 
@@ -226,19 +226,20 @@ class SeparablePass {
     }
   }
 
-  // Finds the lines that each bundle of rows reads, so that a band can pass over most bundles.
+  // Finds the lines that each short range of rows reads, so that `scatter_lines` can skip most
+  // rows.
   void find_reaches() {
     const Range rows{0, p_.rows};
-    reaches_ = Scratch<Reach>(rows.pieces(bundle_rows_));
-    const Range bundles{0, rows.pieces(bundle_rows_)};
+    reaches_ = Scratch<LineReach>(rows.pieces(reach_rows_));
+    const Range row_ranges{0, rows.pieces(reach_rows_)};
     const int outer = p_.first_axis();
     const int32_t line_bins = p_.bin_count / p_.bins[outer];
-    workers_.run(bundles.pieces(kTaskBundles), [&](int64_t task) {
-      const Range own = bundles.piece(task, kTaskBundles);
+    workers_.run(row_ranges.pieces(kTaskReaches), [&](int64_t task) {
+      const Range own = row_ranges.piece(task, kTaskReaches);
       for (int64_t index = own.first; index < own.end(); ++index) {
-        Reach reach{kMaxExtent, -1};
-        const Range bundle = rows.piece(index, bundle_rows_);
-        for (int64_t row = bundle.first; row < bundle.end(); ++row) {
+        LineReach reach{kMaxExtent, -1};
+        const Range row_range = rows.piece(index, reach_rows_);
+        for (int64_t row = row_range.first; row < row_range.end(); ++row) {
           const int32_t size = p_.maps[std::max(p_.source(row).map, 0)].sizes[outer];
           for (Bin bin{}; bin.number < p_.bin_count;
                bin.number += p_.bins_line_up() ? line_bins : 1) {
@@ -253,12 +254,19 @@ class SeparablePass {
     });
   }
 
-  // A *band* is some consecutive lines of a map's images, along their first axis. One task adds all
-  // that reaches it, in the order of the rows, so the sums do not depend on the number of workers.
-  void scatter_band(int index, int64_t band, int64_t bands, const Stops& stops) const {
+  // Computes the gradient of one range of a map's lines, counted along the first axis of its
+  // images. One task adds all that reaches those lines, in the order of the rows, so the sums do
+  // not depend on the number of workers.
+  //
+  // Linear samples divide the rows instead (see jobs.h). That would not do here, since a few boxes
+  // can reach a whole image, and every task would need a private copy of it. Nor would this do
+  // there, since a convolution's rows would repeat their products for each range of lines that they
+  // reach.
+  void scatter_lines(int index, int64_t line_range, int64_t line_ranges, const Stops& stops) const {
     const Map& map = p_.maps[index];
     const int64_t height = map.sizes[p_.first_axis()], lines = p_.images * height;
-    const int64_t top = lines * band / bands, bottom = lines * (band + 1) / bands;
+    const int64_t top = lines * line_range / line_ranges,
+                  bottom = lines * (line_range + 1) / line_ranges;
     if (!map.gradient || top == bottom) return;
     Real* gradient = static_cast<Real*>(map.gradient);
     const int64_t line_size = map.pixel_count() / height * p_.channels;
@@ -267,13 +275,14 @@ class SeparablePass {
       // Cleared only now, so that small images are still in the cache when they are added to.
       std::fill(gradient + std::max(top, stack * stack_lines) * line_size,
                 gradient + std::min(bottom, (stack + 1) * stack_lines) * line_size, Real{});
-      const Range rows{stack * p_.image_rows, p_.image_rows}, bundles = rows.in_units(bundle_rows_);
-      for (int64_t bundle = bundles.first; bundle < bundles.end(); ++bundle) {
-        const auto misses = [reach = reaches_[bundle], top, bottom](int64_t first_line) {
+      const Range rows{stack * p_.image_rows, p_.image_rows},
+          row_ranges = rows.in_units(reach_rows_);
+      for (int64_t row_range = row_ranges.first; row_range < row_ranges.end(); ++row_range) {
+        const auto misses = [reach = reaches_[row_range], top, bottom](int64_t first_line) {
           return first_line + reach.bottom < top || first_line + reach.top >= bottom;
         };
         if (p_.stacked == 1 && misses(stack * height)) continue;
-        const Range own = rows.within({bundle * bundle_rows_, bundle_rows_});
+        const Range own = rows.within({row_range * reach_rows_, reach_rows_});
         for (int64_t row = own.first; row < own.end(); ++row) {
           const Source source = p_.source(row);
           if (source.map != index || misses(source.image * height)) continue;
@@ -313,8 +322,8 @@ class SeparablePass {
   const Problem& p_;
   const Workers& workers_;
   int64_t starts_[kMaxRank + 1] = {};  // Of each axis in `Stops`.
-  const int64_t bundle_rows_ = ceil_div(kBundleOutputs, p_.bin_count);
-  Scratch<Reach> reaches_;  // For each bundle.
+  const int64_t reach_rows_ = ceil_div(kReachOutputs, p_.bin_count);
+  Scratch<LineReach> reaches_;  // For each `reach_rows_` rows.
 };
 
 }  // namespace jax_dcn::cpu::JAX_DCN_VARIANT

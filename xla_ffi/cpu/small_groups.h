@@ -51,8 +51,9 @@ class SmallGroups final : public ForwardFilter<T>, public SharedKernel<T> {
     }
   }
 
-  std::unique_ptr<BackwardFilter<T>> filter(Range slice, int64_t, T* totals) const override {
-    return std::make_unique<Job>(*this, slice, totals);
+  std::unique_ptr<BackwardFilter<T>> filter(Range channel_range, int64_t,
+                                            T* totals) const override {
+    return std::make_unique<Job>(*this, channel_range, totals);
   }
 
   void write(T* gradient, const Workers&) const override {
@@ -60,24 +61,25 @@ class SmallGroups final : public ForwardFilter<T>, public SharedKernel<T> {
   }
 
  private:
-  // For each row of a vector of channels: about what the next portion is the first to read.
+  // For each row of a vector of channels: about what the next tile is the first to read.
   static constexpr int64_t kPrefetchedLines = 2;
 
   class Job final : public BackwardFilter<T> {
    public:
-    Job(const SmallGroups& kernel, Range slice, T* totals)
+    Job(const SmallGroups& kernel, Range channel_range, T* totals)
         : kernel_(kernel),
-          slice_(slice),
-          stride_(ColumnLayout(kernel.problem_, slice).row_stride),
+          channel_range_(channel_range),
+          stride_(ColumnLayout(kernel.problem_, channel_range).row_stride),
           totals_(totals) {
       if (totals)
-        std::fill(totals + kernel.start(slice.first, 0), totals + kernel.start(slice.end(), 0), 0);
+        std::fill(totals + kernel.start(channel_range.first, 0),
+                  totals + kernel.start(channel_range.end(), 0), 0);
     }
 
     void pull(const S* cotangent, int64_t rows, S* pulled, Lookahead& lookahead) override {
-      const int64_t taps = kernel_.taps_, width = slice_.count;
+      const int64_t taps = kernel_.taps_, width = channel_range_.count;
       for (int64_t c = 0; c < width; c += kCount) {
-        const T* const weights = &kernel_.weights_[kernel_.start(slice_.first + c, 0)];
+        const T* const weights = &kernel_.weights_[kernel_.start(channel_range_.first + c, 0)];
         for (int64_t row = 0; row < rows; ++row) {
           lookahead.advance(kPrefetchedLines);
           Vector<T> incoming[Size];
@@ -96,21 +98,21 @@ class SmallGroups final : public ForwardFilter<T>, public SharedKernel<T> {
     void accumulate(const S* cotangent, const S* columns, int64_t rows,
                     Lookahead& lookahead) override {
       Vector<T> incoming[kCachedRows][Size];
-      for (int64_t c = 0; c < slice_.count; c += kCount) {
+      for (int64_t c = 0; c < channel_range_.count; c += kCount) {
         for (int64_t first = 0; first < rows; first += kCachedRows) {
           const int64_t count = std::min(kCachedRows, rows - first);
           for (int64_t row = 0; row < count; ++row)
             swap_all(cotangent, first + row, c, incoming[row]);
           for (int64_t tap = 0; tap < kernel_.taps_; ++tap) {
             lookahead.advance(kPrefetchedLines * count / kernel_.taps_);
-            const S* const from = columns + first * stride_ + tap * slice_.count + c;
+            const S* const from = columns + first * stride_ + tap * channel_range_.count + c;
             Vector<T> sums[Size] = {};
             for (int64_t row = 0; row < count; ++row) {
               const auto values = load<kCount>(from + row * stride_);
               JAX_DCN_UNROLL
               for (int k = 0; k < Size; ++k) sums[k] += values * incoming[row][k];
             }
-            T* const to = totals_ + kernel_.start(slice_.first + c, tap);
+            T* const to = totals_ + kernel_.start(channel_range_.first + c, tap);
             JAX_DCN_UNROLL
             for (int k = 0; k < Size; ++k)
               store<kCount>(to + k * kCount, vector_at(to, k) + sums[k]);
@@ -123,12 +125,13 @@ class SmallGroups final : public ForwardFilter<T>, public SharedKernel<T> {
     static constexpr int64_t kCachedRows = 32;
 
     JAX_DCN_INLINE void swap_all(const S* cotangent, int64_t row, int64_t c, Vector<T>* to) const {
-      const auto own = load<kCount>(cotangent + row * kernel_.problem_.features + slice_.first + c);
+      const auto own =
+          load<kCount>(cotangent + row * kernel_.problem_.features + channel_range_.first + c);
       for_each_swap([&](int k, auto swap) JAX_DCN_INLINE_LAMBDA { to[k] = swap(own); });
     }
 
     const SmallGroups& kernel_;
-    const Range slice_;
+    const Range channel_range_;
     const int64_t stride_;
     T* const totals_;
   };

@@ -1,7 +1,7 @@
 // The order in which a pass takes the output positions. A *row* is a place in that order.
 //
-// A wide map is taken a narrow *strip* at a time, from top to bottom. The rows of a task are then a
-// patch, whose samples share far more pixels than those of a piece of one line do.
+// A wide map is taken in narrow vertical strips, each from top to bottom. The rows of a task are
+// then a patch, whose samples share far more pixels than those of a piece of one line do.
 #pragma once
 
 #include "cpu/problem.h"
@@ -9,10 +9,10 @@
 
 namespace jax_dcn::cpu::JAX_DCN_VARIANT {
 
-class Strips {
+class RowOrder {
  public:
-  // Only the whole lines among `rows` change their order, so that a section keeps its positions.
-  Strips(const Grid& grid, bool reorders, Range rows)
+  // Only the whole lines among `rows` change their order, so that a job keeps its positions.
+  RowOrder(const Grid& grid, bool reorders, Range rows)
       : reorders_(reorders),
         positions_(grid.positions),
         line_(grid.axes[grid.rank - 1].out),

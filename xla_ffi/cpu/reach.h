@@ -1,7 +1,8 @@
-// Where a section of a backward pass adds to the gradient of an image that it shares with others.
+// Which pixels of an image's gradient a range of rows adds to, when other ranges add to it as well.
 //
-// Its *zone* is the lines of that image which its samples can reach. Offsets are mostly small, so
-// a zone is little more than the section's own lines, and many sections fit in the memory.
+// The pixels that a range can reach are whole lines of the image. Offsets are mostly small, so
+// these are little more than the lines of the range's own positions, and private sums for many
+// ranges fit in the memory.
 #pragma once
 
 #include <cmath>
@@ -13,22 +14,22 @@
 
 namespace jax_dcn::cpu::JAX_DCN_VARIANT {
 
-struct Zone {
+struct Reach {
   Range rows;
   int64_t image;
   Range pixels;  // Counted in the image.
-  // Such a zone lies in memory of its own. The others of an image cover it, and do not overlap.
-  bool is_apart;
+  // Such a reach lies in memory of its own. The others of an image cover it, and do not overlap.
+  bool is_private;
 };
 
 template <class T>
-class ZoneFinder {
+class ReachFinder {
  public:
-  ZoneFinder(const Problem<T>& problem, const Workers& workers)
+  ReachFinder(const Problem<T>& problem, const Workers& workers)
       : grid_(problem.grid), rows_{0, problem.rows()} {
     const int64_t length = problem.offsets_shape.size() * grid_.rank;
     const bool cuts_images = problem.x_gradient && problem.images % workers.count() != 0;
-    // Otherwise reading the offsets would cost more than zones of whole images do.
+    // Otherwise reading the offsets would cost more than reaches of whole images do.
     const bool pays = workers.count() * problem.image_size() > rows_.count * length;
     if (!cuts_images || !pays || grid_.normalized || grid_.level_count > 1) return;
     piece_rows_ = ceil_div(rows_.count, 4 * workers.count());
@@ -42,12 +43,12 @@ class ZoneFinder {
     });
   }
 
-  // In the order of the rows. An image that lies within one section has none.
-  std::vector<Zone> zones(const Problem<T>& problem, int64_t sections) const {
-    std::vector<Zone> all;
+  // In the order of the rows. An image that lies within one row range has none.
+  std::vector<Reach> reaches(const Problem<T>& problem, int64_t row_ranges) const {
+    std::vector<Reach> all;
     const int64_t positions = grid_.positions;
-    for (int64_t index = 0; problem.x_gradient && index < sections; ++index) {
-      const Range own = rows_.part(index, sections);
+    for (int64_t index = 0; problem.x_gradient && index < row_ranges; ++index) {
+      const Range own = rows_.part(index, row_ranges);
       const int64_t first = own.first / positions, last = (own.end() - 1) / positions;
       for (int64_t image = first; image <= last; image += std::max<int64_t>(1, last - first)) {
         const Range rows = own.within({image * positions, positions});
@@ -113,18 +114,18 @@ class ZoneFinder {
     return {static_cast<int64_t>(first) * pixels, static_cast<int64_t>(end - first) * pixels};
   }
 
-  // Lets as many zones as it can add to the gradient itself, and widens those to cover it.
-  void place(std::vector<Zone>& zones) const {
-    Zone* previous = nullptr;
-    for (Zone& zone : zones) {
-      if (previous && previous->image != zone.image) previous = nullptr;
+  // Lets as many reaches as it can add to the gradient itself, and widens those to cover it.
+  void place(std::vector<Reach>& reaches) const {
+    Reach* previous = nullptr;
+    for (Reach& reach : reaches) {
+      if (previous && previous->image != reach.image) previous = nullptr;
       const int64_t covered = previous ? previous->pixels.end() : 0;
-      if (zone.pixels.first >= covered) {
-        zone.pixels = {covered, zone.pixels.end() - covered};
-        zone.is_apart = false;
-        previous = &zone;
+      if (reach.pixels.first >= covered) {
+        reach.pixels = {covered, reach.pixels.end() - covered};
+        reach.is_private = false;
+        previous = &reach;
       }
-      if (zone.rows.end() % grid_.positions == 0) {
+      if (reach.rows.end() % grid_.positions == 0) {
         previous->pixels.count = grid_.pixels - previous->pixels.first;
       }
     }
