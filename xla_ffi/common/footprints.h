@@ -1,17 +1,19 @@
 // The pixels that a RoIAlign bin or a cubic sample reads, for the CPU and the CUDA kernels.
 //
-// Those pixels are the output's *footprint*. It is separable: a pixel's weight is the product of a
-// weight on each axis. A *walk* yields one axis's pixels in turn. Every problem here has three
-// axes, of which the first may be padding, one pixel long. jax_dcn/_backends/portable/footprints.py
-// has the same rules.
+// The bin or the sample is called an *output*, and its pixels are its footprint. A footprint is
+// separable: a pixel's weight is the product of one weight for each axis. So each axis is handled
+// alone, by a *walk*, which yields that axis's pixels and weights in turn, each as a `Stop`.
+//
+// The code always has three axes. A problem with fewer gets leading axes of one pixel, which are
+// called padding. jax_dcn/_backends/portable/footprints.py has the same rules in jnp.
 #pragma once
 
 #include "common/grid.h"
 
 namespace jax_dcn {
 
-// A pixel on one axis. `slope` and `stretch` are the derivatives of its weight as the footprint is
-// shifted, and as its box grows from the low corner.
+// A pixel on one axis. `slope` is the derivative of its weight as the whole footprint moves, and
+// `stretch` the derivative as the box's side grows while its low corner stays.
 template <class Real>
 struct Stop {
   int32_t pixel;
@@ -37,13 +39,14 @@ struct Bin {
   int32_t number, along[kMaxRank];
 };
 
-// What RoIAlign and cubic sampling share. A row is a box, with an output for each bin, or a sample.
+// What RoIAlign and cubic sampling share. In RoIAlign a row is a box, with an output for each bin.
+// In cubic sampling a row is a sample, with one output.
 template <class Real>
 struct Separable {
   int rank, map_count;
   Map maps[kMaxLevels];
   int64_t rows, images;  // Over all parts.
-  int32_t image_rows;    // So many consecutive rows share a stack of `stacked` images.
+  int32_t image_rows;    // So many consecutive rows choose among the same `stacked` images.
   int32_t stacked, channels, bins[kMaxRank], bin_count;
   const Real* offsets;
   Real* offsets_gradient;
@@ -91,7 +94,9 @@ class BinWalk {
 
   bool is_nan = false;
 
-  // Takes in the samples that begin at the lowest pending pixel, and then yields that pixel.
+  // Yields the next pixel, or returns false. A sample weights two pixels, `low_` and `high_`, and
+  // neighbouring samples may share them. So a pixel is yielded only after the last sample in its
+  // cell has been added.
   JAX_DCN_INLINE bool next(Stop<Real>& stop) {
     for (; sample_ < end_; ++sample_) {
       const Real nth = static_cast<Real>(sample_) + Real{0.5};
@@ -134,7 +139,7 @@ class BinWalk {
     return sample <= 0 ? 0 : sample < count_ ? static_cast<uint32_t>(sample) : end_;
   }
 
-  int32_t size_ = 1, pending_ = 1;  // Of `low_` and `high_`, so many are yet to be yielded.
+  int32_t size_ = 1, pending_ = 1;  // How many of `low_` and `high_` are yet to be yielded.
   uint32_t sample_ = 0, end_ = 0;
   Real start_ = 0, length_ = 0, count_ = 1, share_ = 1;
   Real first_place_ = 0, place_step_ = 0;  // Where the samples lie, in units of the box.
@@ -154,10 +159,10 @@ struct Bins : Separable<Number> {
   // The most pixels that a walk yields. Adaptive samples ascend, so they yield each pixel once.
   int64_t most_stops(int32_t size) const { return ratio ? 2 * int64_t{ratio} : size; }
   bool wants_slopes() const { return boxes_gradient || this->offsets_gradient; }
-  // Whether the bins in a line of a box share their walks on the other axes.
+  // Whether a box's bins lie on a grid, so that the bins of one line share their other axes' walks.
   bool bins_line_up() const { return !this->offsets; }
 
-  // The sources are on the device, where no handler can check them.
+  // `sources` may lie on a GPU, where no handler can check it, so each entry is checked here.
   JAX_DCN_INLINE Source source(int64_t row) const {
     const int32_t image = sources ? sources[2 * row] : 0, map = sources ? sources[2 * row + 1] : 0;
     if (image < 0 || image >= this->stacked || map < 0 || map >= this->map_count) return {-1, 0};
@@ -216,7 +221,7 @@ class CubicWalk {
 
   JAX_DCN_INLINE bool next(Stop<Real>& stop) {
     while (nth_ < 4) {
-      // The pixels are shifted, because a GPU cannot index its registers.
+      // The array is moved down by one, since a GPU cannot index its registers at run time.
       stop = stop_at(nth_++, pixels_[0]);
       pixels_[0] = pixels_[1], pixels_[1] = pixels_[2], pixels_[2] = pixels_[3];
       if (stop.pixel >= 0) return true;

@@ -11,11 +11,12 @@
 
 namespace jax_dcn::cpu::JAX_DCN_VARIANT {
 
-// Memory whose entries are to be added to those of other arrays.
+// The jobs' private arrays, and the arrays that they are added to at the end.
 template <class T>
 class Addends {
  public:
-  // The caller must write all of it before `add_up`.
+  // A private array for these `entries` of `array`. The caller must write all of it before
+  // `add_up`.
   T* make(T* array, Range entries) {
     if (sums_.empty() || sums_.back().array != array) sums_.push_back({array, entries, {}});
     Sum& sum = sums_.back();

@@ -9,9 +9,9 @@ namespace jax_dcn::cpu {
 struct Plan {
   // A backward pass has one job for each range of the rows and each range of the channels.
   int64_t row_ranges = 1, channel_ranges = 1;
-  // What the jobs add up in memory of their own, because another job adds to the same entries.
+  // The size of the jobs' private sums (see jobs.h).
   int64_t private_bytes = 0;
-  int64_t slab_images = 0;              // The images that are opened together.
+  int64_t slab_images = 0;              // The images that are copied or cleared together.
   int64_t tile_rows = 0;                // The rows that a worker samples and multiplies at once.
   int64_t groups_located_together = 1;  // The offset groups whose samples are located together.
   bool reorders_rows = false;           // See row_order.h.

@@ -1,4 +1,6 @@
-// Makes the `Plan` of a pass. Every size that divides its work is chosen here.
+// Makes the `Plan` of a pass of linear or nearest sampling: how its rows and channels are divided
+// among the workers, and how its workspace is spent. The sizes of vectors and of a product's blocks
+// are chosen where they are used, and separable.h divides its own passes.
 #pragma once
 
 #include "cpu/filter.h"
@@ -19,7 +21,7 @@ class Planner {
   Planner(const Problem<T>& problem, int64_t workers) : problem_(problem), workers_(workers) {}
 
   Plan forward() const {
-    Plan plan = opened({}, workers_, problem_.workspace_bytes);
+    Plan plan = with_layout({}, workers_, problem_.workspace_bytes);
     const int64_t rows = plan.slab_images * problem_.grid.positions;
     int64_t most = cached_rows(plan);
     if (problem_.op == Operator::kConv) {
@@ -30,8 +32,9 @@ class Planner {
     return plan;
   }
 
-  // Scattered samples of a large image allow few jobs, but only x's gradient stands in the way.
-  // The gradients of the offsets and the mask then have a pass of their own, on all workers.
+  // One pass, or else two. If samples are scattered over a large image, every job needs a private
+  // copy of that image's gradient, so few jobs fit in the memory. The gradients of the offsets and
+  // the mask need no such copies, and then get a pass of their own on all workers.
   std::vector<PlannedPass<T>> backward(const ReachFinder<T>& finder) const {
     const Plan plan = quickest(finder);
     const bool can_split = problem_.x_gradient && problem_.has_dots() && !problem_.kernel;
@@ -44,14 +47,15 @@ class Planner {
   }
 
  private:
-  // For each worker.
+  // The sizes that one worker's slab of images and tile of columns aim at, to stay in its caches.
   static constexpr int64_t kSlabBytes = 2 << 20, kTileBytes = 256 << 10;
-  // The reads for each pixel of a plane from which a copy saves more than it costs.
+  // Copying x into planes (see planes.h) pays if samples read each pixel at least so many times.
   static constexpr int64_t kReadsForPlanes = 7;
-  // Fewer rows would not pay for a pass over a large kernel.
+  // Every tile reads the whole kernel, which fewer rows than these would not pay for.
   static constexpr int64_t kFewestTileRows = 96;
-  // In the units of `Problem::work`: to clear an entry and add it to another, to read one of the
-  // cotangent again, and what an entry of the columns loses when pixels are not read whole.
+  // Three costs, in the units of `Problem::work`: clearing an entry of a private sum and adding it
+  // to the gradient; reading an entry of the cotangent once more; and the extra for an entry of the
+  // columns when a job reads only some of a pixel's channels.
   static constexpr double kWorkPerPrivateEntry = 40, kWorkPerRereadEntry = 16,
                           kWorkPerDividedEntry = 4;
 
@@ -73,7 +77,7 @@ class Planner {
       }
     }
     const int64_t workspace = problem_.workspace_bytes / (best.row_ranges * best.channel_ranges);
-    Plan plan = opened(best, 1, workspace);
+    Plan plan = with_layout(best, 1, workspace);
     const int64_t rows = std::min(ceil_div(problem_.rows(), plan.row_ranges),
                                   plan.slab_images * problem_.grid.positions);
     plan.tile_rows = rows;
@@ -99,8 +103,9 @@ class Planner {
     return std::min(most, round_up(ceil_div(rows, tiles), kBlockRows));
   }
 
-  // Adds how the pixels are laid out and gone through, by `workers` that share a slab.
-  Plan opened(Plan plan, int64_t workers, int64_t workspace) const {
+  // Completes a plan with the order of the rows, the layout of the pixels and the images of a slab,
+  // for `workers` that share one slab and one `workspace`.
+  Plan with_layout(Plan plan, int64_t workers, int64_t workspace) const {
     const int64_t channels = problem_.channels / plan.channel_ranges;
     int64_t image_bytes = problem_.grid.pixels * channels * sizeof(T);
     plan.reorders_rows = RowOrder::pays(problem_);
@@ -123,7 +128,7 @@ class Planner {
     return plan;
   }
 
-  // They do for narrow groups whose pixels are each read many times.
+  // Planes pay for narrow offset groups whose pixels are each read many times.
   bool planes_pay(int64_t channels) const {
     const Grid& grid = problem_.grid;
     const double corners = 1.0 * grid.positions * grid.taps * (1 << grid.rank);
@@ -132,7 +137,7 @@ class Planner {
            corners >= kReadsForPlanes * (Planes(problem_, 1).size / problem_.width());
   }
 
-  // Narrow groups do if their taps follow one another in the columns, as they do in the fields.
+  // Narrow offset groups are located together if the columns order their taps as the offsets do.
   // The offsets are then read in place, and each cache line of a pixel is fetched once.
   bool groups_go_together(int64_t channels) const {
     const ColumnLayout layout(problem_, {0, channels});
@@ -184,7 +189,7 @@ class Planner {
                                         field(problem_.mask_gradient, problem_.mask_shape));
   }
 
-  // The documented bound is the workspace and twice the operands. This takes half of each.
+  // The memory bound is the workspace plus twice the operands. Private sums may take half of each.
   int64_t private_room() const {
     const int64_t row = problem_.offsets_shape.size() * problem_.grid.rank + problem_.result_row();
     const int64_t entries =

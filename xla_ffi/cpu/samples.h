@@ -19,11 +19,13 @@ namespace jax_dcn::cpu::JAX_DCN_VARIANT {
 // About so many samples are located in one step, so that their tables fit the first-level cache.
 constexpr int64_t kLocatedSamples = 256;
 
-// What the loops over channels need. Passed by value, so that it stays in registers.
+// The located samples, as the loops over channels see them. It is passed by value, so that it stays
+// in registers.
 template <class T>
 struct Located {
   int64_t rows, taps, stride, corners;
-  // Of the group's first channel: (corners, stride), or in planes (corners,), for the index 0.
+  // The address of the group's first channel at each corner of each sample: (corners, stride). In
+  // planes (see planes.h) there is one for each corner, to which a sample adds its index.
   const uintptr_t* addresses;
   const int32_t* indices;  // In planes, one for each sample. Otherwise null.
   const T* weights;        // (corners, stride), with the mask applied.
@@ -69,7 +71,7 @@ class Samples {
         reals_(kRealTables * stride_),
         addresses_(2 * kCorners * stride_),
         outside_(2 * round_up(problem.width(), kCacheLine)) {
-    // Whole vectors are processed, so the slack must hold numbers.
+    // Loops run over whole vectors, so a table's slack, after its last sample, must hold numbers.
     std::fill_n(integers_.data(), kIntegerTables * stride_, 0);
     std::fill_n(sizes(), Rank * stride_, 1);
     std::fill_n(reals_.data(), kRealTables * stride_, T(0));
@@ -93,8 +95,8 @@ class Samples {
     }
   }
 
-  // Points a set at some pixels. Corners outside the image read zeros, or add to what is thrown
-  // away.
+  // Gives one set of corners their addresses in `pixels`. A corner outside the image gets the
+  // address of a spare pixel: zeros for reading, or a sum that nobody uses for adding.
   template <class E>
   Located<T> in(const Pixels<E>& pixels, int64_t group, Set set) {
     const int64_t first = set == Set::kMoved ? kCorners : 0;
@@ -123,8 +125,8 @@ class Samples {
     mask_field_.put(problem_.mask_gradient, weights(), rows_, group, first_group_);
   }
 
-  // A group of one channel has no vector of channels, so the next three take vectors of samples.
-  // They use the plain set of corners, of which a nearest sample has only the first.
+  // A group of one channel has no vector of channels, so the next three functions take vectors of
+  // samples. They use the plain set of corners, of which a nearest sample has only the first.
 
   void blend_scalars(const Located<T> x, Runs<T> columns) const {
     T* const values = dots();
@@ -281,7 +283,8 @@ class Samples {
         store<kSlack>(to + i, (Vector<int32_t>)moved);
       }
     };
-    // Points all have the same bases, so an image's are one line.
+    // A base is a tap's position before its offset. Points all have the same bases, so all of an
+    // image's points count as one line.
     bool are_points = true;
     for (int axis = 0; axis < Rank; ++axis) are_points &= grid.axes[axis].out == 1;
     const int32_t line = are_points ? grid.positions : grid.axes[Rank - 1].out;
@@ -300,7 +303,7 @@ class Samples {
       shift(first_pixels() + at, level_starts(), samples,
             image * (has_planes_ ? planes_.image_step : grid.pixels));
     }
-    // So that the slack lies in the first image, and locating it cannot overflow.
+    // The slack is put in the first image, so that locating it cannot overflow.
     const int64_t end = rows_.count * taps_;
     for (int axis = 0; axis < Rank; ++axis) std::fill_n(bases() + axis * stride + end, kSlack, 0);
     std::fill_n(first_pixels() + end, kSlack, level_starts()[0]);
