@@ -208,8 +208,8 @@ def test_scattered_points_keep_within_the_memory_bound(implementation):
     ],
     ids=str,
 )
-def test_bands(implementation, case):
-    checked_plans(case)
+def test_line_ranges(implementation, case):
+    assert [plan["line_ranges"] for plan in checked_plans(case)] == [3, 16, 64]
 
 
 @pytest.mark.parametrize("case", [REORDERED, TALL, ONE.but(features=200)], ids=str)

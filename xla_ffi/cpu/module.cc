@@ -28,11 +28,12 @@ py::list rehearse(int workers, const py::function& run) {
   const std::lock_guard<std::mutex> lock(rehearsal->mutex);
   py::list plans;
   for (const jax_dcn::cpu::Plan& plan : rehearsal->plans) {
-    plans.append(py::dict(
-        "row_ranges"_a = plan.row_ranges, "channel_ranges"_a = plan.channel_ranges,
-        "private_bytes"_a = plan.private_bytes, "slab_images"_a = plan.slab_images,
-        "tile_rows"_a = plan.tile_rows, "groups_located_together"_a = plan.groups_located_together,
-        "reorders_rows"_a = plan.reorders_rows, "has_planes"_a = plan.has_planes));
+    plans.append(
+        py::dict("row_ranges"_a = plan.row_ranges, "channel_ranges"_a = plan.channel_ranges,
+                 "line_ranges"_a = plan.line_ranges, "private_bytes"_a = plan.private_bytes,
+                 "slab_images"_a = plan.slab_images, "tile_rows"_a = plan.tile_rows,
+                 "groups_located_together"_a = plan.groups_located_together,
+                 "reorders_rows"_a = plan.reorders_rows, "has_planes"_a = plan.has_planes));
   }
   return plans;
 }

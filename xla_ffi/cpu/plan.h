@@ -9,6 +9,8 @@ namespace jax_dcn::cpu {
 struct Plan {
   // A backward pass has one job for each range of the rows and each range of the channels.
   int64_t row_ranges = 1, channel_ranges = 1;
+  // RoIAlign and cubic sampling instead have a task for each range of a gradient's lines.
+  int64_t line_ranges = 1;
   // The size of the jobs' private sums (see jobs.h).
   int64_t private_bytes = 0;
   int64_t slab_images = 0;              // The images that are copied or cleared together.

@@ -56,7 +56,9 @@ class SeparablePass {
     const auto has_gradient = [](const Map& map) { return map.gradient != nullptr; };
     if (std::none_of(p_.maps, p_.maps + p_.map_count, has_gradient)) return;
     find_reaches();
-    const int64_t line_ranges = workers_.count();
+    Plan plan;
+    const int64_t line_ranges = plan.line_ranges = workers_.count();
+    workers_.announce(plan);
     run_with_stops(line_ranges * p_.map_count, [&](int64_t task, const Stops& stops) {
       scatter_lines(static_cast<int>(task % p_.map_count), task / p_.map_count, line_ranges, stops);
     });
