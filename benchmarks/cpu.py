@@ -36,6 +36,7 @@ from benchmarks.measure import (
     measure_on_cpu,
     ratios,
 )
+from jax_dcn._backends.kernels import modules
 
 RESULTS = Path(__file__).with_name("cpu_results.md")
 OURS = {"ffi": contender.ours("ffi"), "jnp": contender.ours("jnp")}
@@ -111,7 +112,7 @@ def bfloat16() -> str:
     sides["oneDNN"] = peers.onednn("bfloat16")
     table = Method(tolerance=lambda name, array: 1e-2).measure(workloads.LAYERS, sides)
     goals = _against_onednn(table, 1.4, 1.6)
-    if "BF16" in jax_dcn.backend_info().kernels["cpu"]:
+    if modules.cpu_reads_bfloat16():
         summary = report.targets(goals)
     else:  # oneDNN is then far slower than in float32, and any target would be met.
         rows = [[name, report.number(value)] for name, value, *_ in goals]

@@ -79,7 +79,7 @@ def test_every_instruction_set(implementation, case):
 @pytest.mark.only("ffi")
 def test_bfloat16_products_round_their_samples(implementation):
     """This shows that the cases above reach those kernels, or says that they cannot."""
-    if "BF16" not in jax_dcn.backend_info().kernels["cpu"]:
+    if not importlib.import_module("jax_dcn._cpu_kernels").reads_bfloat16:
         pytest.skip("NOT RUN: the CPU's bfloat16 kernels, since this processor lacks AVX-512 BF16")
     case = NARROW.but(channels=64)
     rounded, exact = (

@@ -236,6 +236,8 @@ std::vector<std::string> variants() {
   return names;
 }
 
+bool reads_bfloat16() { return supported().front().second.solve_bfloat != nullptr; }
+
 void use_variant(size_t index) { chosen = &supported().at(index).second; }
 
 void divide_small_calls(bool divides) { work_per_thread = divides ? 1 : kWorkPerThread; }

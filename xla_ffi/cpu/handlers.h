@@ -17,6 +17,8 @@ namespace jax_dcn::cpu {
 
 // The instruction sets that this machine can run. The first is the best, and the one in use.
 std::vector<std::string> variants();
+// Whether the best of them reads bfloat16 where it lies. The others widen a copy to float32.
+bool reads_bfloat16();
 
 // For tests.
 void use_variant(size_t index);

@@ -45,6 +45,7 @@ PYBIND11_MODULE(JAX_DCN_MODULE, module) {
       module, {JAX_DCN_TARGET(jax_dcn_cpu_forward_v1), JAX_DCN_TARGET(jax_dcn_cpu_backward_v1),
                JAX_DCN_TARGET(jax_dcn_cpu_pool_v1), JAX_DCN_TARGET(jax_dcn_cpu_cubic_v1)});
   module.attr("architectures") = jax_dcn::cpu::variants().front();
+  module.attr("reads_bfloat16") = jax_dcn::cpu::reads_bfloat16();
   module.def("variants", jax_dcn::cpu::variants);
   module.def("use_variant", jax_dcn::cpu::use_variant);
   module.def("divide_small_calls", jax_dcn::cpu::divide_small_calls);

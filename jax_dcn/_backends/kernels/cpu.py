@@ -35,7 +35,7 @@ class CpuKernels(Compiled):
         converts = _dtypes(problem)[0] != dtype
         if dtype == jnp.bfloat16:
             # The kernels widen it themselves on most processors, and for products of odd sizes.
-            converts |= "kernel" in problem.operands or "BF16" not in modules.describe("cpu")
+            converts |= "kernel" in problem.operands or not modules.cpu_reads_bfloat16()
         return not (converts and problem.must_not_copy_x) and super().takes(problem)
 
     def solve(self, problem: Problem) -> Arrays:

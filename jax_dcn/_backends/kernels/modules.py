@@ -112,6 +112,11 @@ def why_unusable(platform: str | None) -> str | None:
     return _load(platform) or (_why_not_on_this_machine() if platform == "cuda" else None)
 
 
+def cpu_reads_bfloat16() -> bool:
+    """Whether the loaded CPU kernels read bfloat16 where it lies, as they do with AVX-512 BF16."""
+    return getattr(importlib.import_module(_MODULES["cpu"][0]), "reads_bfloat16", False)
+
+
 def describe(platform: str) -> str:
     module = _MODULES[platform][0]
     return why_unusable(platform) or f"loaded ({importlib.import_module(module).architectures})."
