@@ -116,8 +116,9 @@ lint: $(VENV)/installed
 docs: $(DOCS_VENV)/installed
 	$(DOCS_VENV)/bin/python -m mkdocs build
 
+# The variable makes PyTorch ask for huge pages, as our kernels do.
 bench: $(BENCH_VENV)/installed
-	$(BENCH_VENV)/bin/python -m benchmarks.cpu $(ARGS)
+	THP_MEM_ALLOC_ENABLE=1 $(BENCH_VENV)/bin/python -m benchmarks.cpu $(ARGS)
 
 bench-torchax: $(TORCHAX_VENV)/installed
 	$(TORCHAX_VENV)/bin/python -m benchmarks.torchax

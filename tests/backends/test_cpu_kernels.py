@@ -3,6 +3,8 @@
 import functools
 import importlib
 import os
+import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -156,6 +158,25 @@ def test_narrow_groups_with_tangents_and_a_nan_pixel(implementation, groups):
         return jax.jit(lambda arrays: jax.jvp(train, (arrays,), (arrays,)))(operands)
 
     assert_trees_close(moved("ffi"), moved("jnp"))
+
+
+@pytest.mark.only("ffi")
+@pytest.mark.parametrize("interpolation", ["linear", "cubic"])
+def test_the_request_for_huge_pages_ends_with_the_call(implementation, interpolation):
+    modes = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    if not modes.exists() or "[madvise]" not in modes.read_text():
+        pytest.skip("NOT RUN: the request for huge pages, which this system does not wait for")
+    x, points = np.ones((2, 2, 1024), "float32"), np.zeros((4096, 2), "float32")
+    result = jax_dcn.sample_points(x, points, interpolation=interpolation).block_until_ready()
+    middle = result.unsafe_buffer_pointer() + result.nbytes // 2
+    pattern, maps = r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text()
+    (flags,) = (
+        flags.split()
+        for start, end, flags in re.findall(pattern, maps, re.DOTALL | re.MULTILINE)
+        if int(start, 16) <= middle < int(end, 16)
+    )
+    assert "nh" in flags  # This is left by a request that has been withdrawn.
+    assert "hg" not in flags
 
 
 STRESS = """

@@ -2,12 +2,11 @@
 
 #include "cpu/handlers.h"
 
-#include <sys/mman.h>
-
 #include <atomic>
 #include <numeric>
 
 #include "common/separable_calls.h"
+#include "cpu/huge_pages.h"
 #include "cpu/problem.h"
 #include "cpu/widened.h"
 
@@ -79,22 +78,6 @@ void with_workers(double work, ffi::ThreadPool& pool, const Body& body) {
   show_order_of_calls();
   body(Workers(pool, static_cast<int64_t>(std::min(work / work_per_thread, 1e6)), rehearsal.get()));
   show_order_of_calls();
-}
-
-// XLA gives a large result fresh memory, and a page fault for every 4 KiB of it can take longer
-// than the sampling. All of a result is written, so larger pages waste nothing. NumPy asks for them
-// too.
-void ask_for_huge_pages(const ffi::RemainingRets& results) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kPage = 2 << 20;
-  for (size_t index = 0; index < results.size(); ++index) {
-    auto result = *results.get<ffi::AnyBuffer>(index);
-    const auto start = reinterpret_cast<uintptr_t>(result->untyped_data());
-    const uintptr_t first = (start + kPage - 1) & -kPage,
-                    end = (start + result->size_bytes()) & -kPage;
-    if (first + kPage < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-  }
-#endif
 }
 
 // A field has all groups and taps, or one that the others share.
@@ -184,7 +167,7 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingR
                   ffi::Dictionary attributes) {
   return guarded([&] {
     const Buffers buffers(args, rets, attributes, Backward ? kBackward : kForward);
-    ask_for_huge_pages(rets);
+    const HugePages huge_pages(rets);
     const Kernels& kernels = *chosen;
     const ffi::DataType dtype = buffers.dtype("x");
     if (dtype == ffi::F32) return solve<float, float>(buffers, Backward, pool, kernels.solve_float);
@@ -217,7 +200,7 @@ ffi::Error handle_separable(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::
                             ffi::Dictionary attributes) {
   return guarded([&] {
     const SeparableCall call(args, rets, attributes);
-    ask_for_huge_pages(rets);
+    const HugePages huge_pages(rets);
     if (call.dtype("x") == ffi::F32) return run_separable(call.template problem<float>(), pool);
     require(call.dtype("x") == ffi::F64, "x is not float32 or float64");
     run_separable(call.template problem<double>(), pool);
