@@ -53,6 +53,24 @@ def place_along(offset: jax.Array, base: Any, size: Any, border: str, nearest: b
     return Along(cell, fraction, inside, size, border)
 
 
+def place_value_along(offset: jax.Array, base: Any, size: int, border: str, nearest: bool) -> Along:
+    """`place_along` in fewer steps, for a caller that tests each pixel and takes no gradient.
+
+    A sample that reads nothing has an arbitrary cell and fraction, and a nearest one an arbitrary
+    fraction. The caller must look for NaN offsets itself.
+    """
+    # Rounding the offset alone takes halves to an even pixel only if the base is even.
+    if border == "open" or (nearest and (isinstance(base, jax.Array) or base % 2)):
+        return place_along(offset, base, size, border, nearest)
+    whole, far = jnp.round(offset) if nearest else jnp.floor(offset), abs(offset) >= MAX_EXTENT
+    cell, fraction = whole.astype(jnp.int32), offset - whole
+    if border == "edge":
+        cell, fraction = jnp.clip(cell, -1 - base, size - 1 - base), jnp.where(far, 0, fraction)
+    # A huge offset's cell saturates or overflows, but stays outside a border of zeros.
+    inside = jnp.ones((), bool) if border in ("zeros", "edge") else ~far
+    return Along(cell + base, fraction, inside, size, border)
+
+
 def as_int32(size: Any) -> Any:
     return np.int32(size) if is_static(size) else jnp.asarray(size, jnp.int32)
 

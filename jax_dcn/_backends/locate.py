@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,15 @@ class Located(NamedTuple):
     axes: list[Along]
 
 
+def tap_position(problem: Problem, axis: int, tap: Any, output: Callable[[int], jax.Array]) -> Any:
+    """Where taps lie before their offsets move them. `output(axis)` gives their output's index."""
+    grid = problem.spec.grid
+    base = tap * grid.dilation[axis] - as_int32(grid.pad_low[axis])
+    if problem.origin is not None:
+        base = base + problem.origin[axis]
+    return base + output(axis) * grid.strides[axis] if grid.strides[axis] else base
+
+
 def locate(problem: Problem, tile: Tile, order: tuple[int, int, int]) -> Located:
     spec, grid = problem.spec, problem.spec.grid
     wide = wide_dtype(problem.operands["x"].dtype)
@@ -39,15 +48,15 @@ def locate(problem: Problem, tile: Tile, order: tuple[int, int, int]) -> Located
     offsets = tile.offsets.astype(wide_dtype(tile.offsets.dtype, wide)).transpose(*order, 3)
     taps = np.indices(grid.taps, np.int32).reshape(grid.rank, 1, 1, -1)
     position = (tile.start + lax.iota(jnp.int32, tile.size))[:, None, None].transpose(order)
+
+    def output(axis: int) -> jax.Array:
+        lines = lax.div(position, as_int32(math.prod(grid.out[axis + 1 :])))
+        return lax.rem(lines, as_int32(grid.out[axis]))
+
     axes = []
     for axis, border in enumerate(spec.borders):
         size, offset = per_tap([level.space[axis] for level in grid.levels]), offsets[..., axis]
-        base = taps[axis].transpose(order) * grid.dilation[axis] - as_int32(grid.pad_low[axis])
-        if problem.origin is not None:
-            base = base + problem.origin[axis]
-        if grid.strides[axis]:
-            out = lax.div(position, as_int32(math.prod(grid.out[axis + 1 :])))
-            base = base + lax.rem(out, as_int32(grid.out[axis])) * grid.strides[axis]
+        base = tap_position(problem, axis, taps[axis].transpose(order), output)
         if grid.normalized:
             offset = rounded_product(offset, size.astype(offset.dtype)) - 0.5
         along = place_along(offset, base, size, border, spec.nearest)

@@ -1,21 +1,27 @@
-"""The forward pass of a warp or of sampling at points, as one expression.
+"""The forward pass of a warp or of sampling at points, with no loop over tiles.
 
-XLA's CPU compiler fuses it into a few parallel loops, which are faster than many small tiles and
-need no copy of x.
+XLA's CPU compiler fuses the whole pass into one or two parallel loops. They are faster than many
+small tiles, and need no copy of x.
 """
 
+import functools
 import math
-from typing import Any
+import operator
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_dcn._backends.base import Backend, Problem
-from jax_dcn._backends.portable.scatter import as_rows
-from jax_dcn._geometry import Along, corner_weights, place_along
+from jax_dcn._backends.locate import Located, tap_position
+from jax_dcn._backends.portable.tables import Table
+from jax_dcn._backends.portable.tuning import CpuTuning
+from jax_dcn._geometry import Along, corner_weights, place_value_along
 from jax_dcn._static.roles import Arrays
-from jax_dcn._static.sizes import MAX_EXTENT, is_static, wide_dtype
+from jax_dcn._static.sizes import is_static, wide_dtype
+
+# From so many channels on, the work for each channel matters more than that for each sample.
+_WIDE = 64
 
 
 class Fused(Backend):
@@ -34,61 +40,73 @@ class Fused(Backend):
         )
 
     def solve(self, problem: Problem) -> Arrays:
-        return {"result": _forward(problem)}
+        sample = _nearest if problem.spec.nearest else _linear
+        return {"result": sample(Table(problem), *_locate(problem)).reshape(problem.result_shape)}
 
 
-def _place(offset: jax.Array, base: Any, size: int, border: str, nearest: bool) -> Along:
-    """`place_along`, less the steps that only a gradient needs. Those take half of the time."""
-    if border == "open" or (nearest and not (isinstance(base, int) and base % 2 == 0)):
-        return place_along(offset, base, size, border, nearest)
-    # LLVM works out a gather's index one lane at a time, so every step towards the cell counts.
-    whole = jnp.round(offset) if nearest else jnp.floor(offset)
-    cell, fraction, far = whole.astype(jnp.int32), offset - whole, abs(offset) >= MAX_EXTENT
-    if border == "edge":
-        cell, fraction = jnp.clip(cell, -1 - base, size - 1 - base), jnp.where(far, 0, fraction)
-    # A huge offset's cell saturates or overflows, but stays outside a border of zeros.
-    inside = jnp.ones((), bool) if border in ("zeros", "edge") else ~far
-    return Along(cell + base, fraction, inside, size, border)
+def _locate(problem: Problem) -> tuple[Located, jax.Array]:
+    """Where the samples lie, and which have a NaN offset.
 
-
-def _forward(problem: Problem) -> jax.Array:
-    spec, grid = problem.spec, problem.spec.grid
-    x, offsets = problem.operands["x"], problem.operands["offsets"]
-    space, rows = grid.levels[0].space, as_rows(x, x.shape[-1])
-    # With an axis for each of the output's, a pixel's own position needs no division.
+    The arrays are `(images, repeats, *out)`, so that no position has to be found by division.
+    """
+    spec, grid, x = problem.spec, problem.spec.grid, problem.operands["x"]
     out = grid.out if any(grid.strides) else ()
     shape = (x.shape[0], problem.image_positions // math.prod(out), *out)
-    offsets = offsets.reshape(-1, grid.rank).astype(wide_dtype(offsets.dtype, x.dtype))
+    offsets = problem.operands["offsets"].reshape(-1, grid.rank)
+    offsets = offsets.astype(wide_dtype(offsets.dtype, x.dtype))
+
+    def output(axis: int) -> jax.Array:
+        return lax.broadcasted_iota(jnp.int32, shape, 2 + axis)
+
     axes, is_nan = [], jnp.zeros(shape, bool)
-    for axis, (size, border) in enumerate(zip(space, spec.borders, strict=True)):
-        offset = offsets[:, axis].reshape(shape)
-        base: Any = -grid.pad_low[axis]
-        if out:
-            base += lax.broadcasted_iota(jnp.int32, shape, 2 + axis) * grid.strides[axis]
-        axes.append(_place(offset, base, size, border, spec.nearest))
+    for axis, (size, border) in enumerate(zip(grid.levels[0].space, spec.borders, strict=True)):
+        offset, base = offsets[:, axis].reshape(shape), tap_position(problem, axis, 0, output)
+        axes.append(place_value_along(offset, base, size, border, spec.nearest))
         is_nan |= jnp.isnan(offset)
+    return Located(lax.broadcasted_iota(jnp.int32, shape, 0), 0, axes), is_nan
 
-    def blend(row: jax.Array, remaining: list[Along]) -> jax.Array:
-        """Interpolates along the remaining axes, from the row that the earlier ones chose."""
-        if not remaining:
-            values = rows.at[row].get(mode="clip", wrap_negative_indices=False)
-            return values.reshape(*shape, -1)
-        along, sides = remaining[0], []
-        weights = [None] if spec.nearest else corner_weights([along.fraction.astype(x.dtype)])
-        for side, weight in enumerate(weights):
-            pixel, exists = along.pixel(side)
-            values = blend(row * along.size + pixel, remaining[1:])
-            if weight is not None:
-                values *= weight[..., None]
-            sides.append(jnp.where(exists[..., None], values, 0))
-        return sum(sides[1:], sides[0])
 
-    total = blend(lax.broadcasted_iota(jnp.int32, shape, 0), axes)
-    # A NaN offset must reach the result even where another axis lies outside the image.
-    if spec.nearest:
-        return jnp.where(is_nan[..., None], jnp.nan, total).reshape(problem.result_shape)
-    # XLA repeats cheap steps in each consumer of the result, and stores every corner for them. It
-    # does not repeat a division. The hidden ones keep it from making that a product.
+def _read(table: Table, row: jax.Array) -> jax.Array:
+    pixels = table.rows.at[row].get(mode="clip", wrap_negative_indices=False)
+    return pixels.reshape(*row.shape, -1)
+
+
+def _nearest(table: Table, located: Located, is_nan: jax.Array) -> jax.Array:
+    (row,), fill = table.place(located, 0), jnp.where(is_nan, jnp.nan, 0).astype(table.x.dtype)
+    # LLVM computes a gather's indices one lane at a time. In a loop of their own they get vectors.
+    row, fill = CpuTuning().together((jnp.where(is_nan, -1, row), fill))
+    return jnp.where(row[..., None] >= 0, _read(table, row), fill[..., None])
+
+
+def _linear(table: Table, located: Located, is_nan: jax.Array) -> jax.Array:
+    x = table.x
+    if x.shape[-1] >= _WIDE:
+        weights = corner_weights([along.fraction.astype(x.dtype) for along in located.axes])
+        unread = jnp.where(is_nan, jnp.nan, 0).astype(x.dtype)
+        terms = (
+            jnp.where(row[..., None] >= 0, _read(table, row), 0)
+            * jnp.where(row >= 0, weight, unread)[..., None]
+            for row, weight in zip(table.place(located, 0), weights, strict=True)
+        )
+        total = functools.reduce(operator.add, terms)
+    else:
+        total = _axis_by_axis(table, located.image, located.axes)
+        # A NaN offset must reach the result even where another axis lies outside the image.
+        total = jnp.where(is_nan[..., None], jnp.nan, total)
+    # If several operations read the result, XLA repeats its cheap last steps in each of them, and
+    # stores every corner's pixels for that. It never repeats a division, so the result ends with a
+    # division by one. The barrier and the choice hide that one from XLA, though not from LLVM.
     ones = lax.optimization_barrier(jnp.ones(x.shape[-1], x.dtype))
-    divisor = jnp.where(is_nan[..., None], jnp.nan, 1) * ones
-    return (total / divisor).reshape(problem.result_shape)
+    return total / jnp.where(is_nan[..., None], ones, 1)
+
+
+def _axis_by_axis(table: Table, row: jax.Array, axes: list[Along]) -> jax.Array:
+    """Interpolates along these axes, starting from the row that the earlier axes chose."""
+    if not axes:
+        return _read(table, row)
+    (along, *later), sides = axes, []
+    for side, weight in enumerate(corner_weights([along.fraction.astype(table.x.dtype)])):
+        pixel, exists = along.pixel(side)
+        values = _axis_by_axis(table, row * along.size + pixel, later) * weight[..., None]
+        sides.append(jnp.where(exists[..., None], values, 0))
+    return sides[0] + sides[1]
