@@ -179,6 +179,14 @@ def test_the_request_for_huge_pages_ends_with_the_call(implementation, interpola
     assert "hg" not in flags
 
 
+@pytest.mark.only("ffi")
+@pytest.mark.parametrize("options", [{"interpolation": "nearest"}, {"border": "wrap"}], ids=str)
+def test_a_few_points_do_not_copy_a_bfloat16_volume_of_one_channel(implementation, options):
+    x, points = jax.ShapeDtypeStruct((400, 400, 400, 1), "bfloat16"), np.zeros((24, 3), "float32")
+    program = jax.jit(functools.partial(jax_dcn.sample_points, **options)).lower(x, points)
+    assert program.compile().memory_analysis().temp_size_in_bytes < 1 << 20
+
+
 STRESS = """
 import concurrent.futures, jax
 from tests.cases import Case, assert_trees_close

@@ -31,12 +31,14 @@ class CpuKernels(Compiled):
     platforms = ("cpu",)
 
     def takes(self, problem: Problem) -> bool:
-        dtype = problem.operands["x"].dtype
-        converts = _dtypes(problem)[0] != dtype
-        if dtype == jnp.bfloat16:
+        x = problem.operands["x"]
+        copies = _dtypes(problem)[0] != x.dtype
+        if x.dtype == jnp.bfloat16:
             # The kernels widen it themselves on most processors, and for products of odd sizes.
-            converts |= "kernel" in problem.operands or not modules.cpu_reads_bfloat16()
-        return not (converts and problem.must_not_copy_x) and super().takes(problem)
+            copies |= "kernel" in problem.operands or not modules.cpu_reads_bfloat16()
+            # XLA copies a single channel of it, to give the axis of size 1 the call's layout.
+            copies |= x.shape[-1] == 1
+        return not (copies and problem.must_not_copy_x) and super().takes(problem)
 
     def solve(self, problem: Problem) -> Arrays:
         if problem.cotangent is None and len(problem.directions) == 1:
