@@ -13,6 +13,10 @@ from jax_dcn._backends.portable.sampler import LabelSampler, RowSampler
 from jax_dcn._backends.portable.tuning import Tuning
 from jax_dcn._static.roles import Arrays
 
+# A step holds all samples of at least one position or bin, and a loop takes them in turn. Beyond
+# these counts, even a call with one position would take minutes.
+_MOST_TAPS, _MOST_BIN_SAMPLES = 1 << 20, 1 << 16
+
 
 class _ForwardMode(Backend):
     implementation = "jnp"
@@ -47,6 +51,14 @@ class PortableSeparable(_ForwardMode):
     def takes(self, problem: Problem) -> bool:
         return problem.spec.is_separable
 
+    def check(self, platform: str | None, problem: Problem) -> None:
+        ratio = problem.spec.sampling_ratio
+        if ratio and ratio**problem.spec.grid.rank > _MOST_BIN_SAMPLES:
+            raise ValueError(
+                f"sampling_ratio is {ratio}, but on the jnp path a bin may have at most 2**16 "
+                "samples. Lower it, or pass None to follow each bin's size."
+            )
+
     def run_pass(self, problem: Problem) -> Arrays:
         return separable.run_pass(problem, self.tuning)
 
@@ -55,6 +67,11 @@ class Portable(_ForwardMode):
     """Takes all of linear and nearest sampling."""
 
     def check(self, platform: str | None, problem: Problem) -> None:
+        if (taps := problem.spec.grid.tap_count) > _MOST_TAPS:
+            raise ValueError(
+                f"Each output position has {taps} samples, but on the jnp path it may have at most "
+                "2**20. Divide the kernel or the window among several calls."
+            )
         flags = "xla_gpu_deterministic_ops|xla_gpu_exclude_nondeterministic_ops"
         ordered = platform not in ("cuda", "rocm") or xla_flag_is_set(flags)
         if problem.spec.reproducible and "x" in problem.wanted and not ordered:

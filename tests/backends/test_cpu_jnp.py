@@ -1,9 +1,10 @@
-"""How jnp divides a pass among a CPU's cores."""
+"""What is particular to jnp on a CPU, such as how it divides a pass among the cores."""
 
 import jax
 import numpy as np
 import pytest
 
+import jax_dcn
 from jax_dcn._backends.portable import tuning
 from tests.cases import TOLERANCE, Attention, Case, Warp, assert_trees_close, thorough
 
@@ -62,3 +63,29 @@ def test_the_backward_pass_reads_each_corner_once(implementation):
     case = Case("aggregate", channels=32)
     pull = jax.jit(lambda *arrays: case.trainer()(*arrays) | {"result": None})
     assert pull.lower(case.operands(), case.cotangent()).as_text().count('"stablehlo.gather"') == 4
+
+
+@pytest.mark.parametrize("border", ["zeros", thorough("open"), thorough("edge"), thorough("wrap")])
+def test_a_warp_of_many_channels_keeps_the_rules_for_what_is_not_finite(implementation, border):
+    wide = Warp(channels=64, border=border)
+    operands = wide.operands()
+    operands["offsets"].reshape(-1, 2)[:4] = [[np.nan, 99], [np.inf, 0], [0, -3e38], [0, np.nan]]
+    operands["x"][-1, 0, 0] = np.inf
+    narrow = operands | {"x": operands["x"][..., :2]}
+    warp = jax.jit(wide.function())
+    assert_trees_close(warp(operands)[..., :2], warp(narrow))
+    assert np.isnan(warp(operands)).all(-1).ravel()[:4].tolist() == [True, False, False, True]
+
+
+def test_too_many_samples_for_one_output_are_refused(implementation):
+    x, box, offsets = np.ones((8, 8, 2)), np.array([[0.0, 0, 5, 5]]), np.zeros((1, 1, 1, 1, 2))
+    with pytest.raises(ValueError, match="sampling_ratio is 4096.* pass None"):
+        jax_dcn.roi_align(x, box, output_size=7, sampling_ratio=4096)
+    with pytest.raises(ValueError, match="100000000 samples.* several calls"):
+        jax_dcn.deform_aggregate(x, offsets, kernel_size=(10000, 10000), padding=4996)
+
+
+def test_xla_does_not_fold_the_places_of_constant_points(implementation):
+    points = np.random.default_rng(0).uniform(0, 8, (100, 2))
+    sample = jax.jit(lambda x: jax_dcn.sample_points(x, points, interpolation="nearest"))
+    assert " reduce(" in sample.lower(np.ones((8, 8, 2))).compile().as_text()
