@@ -79,9 +79,9 @@ def test_a_warp_of_many_channels_keeps_the_rules_for_what_is_not_finite(implemen
 
 def test_too_many_samples_for_one_output_are_refused(implementation):
     x, box, offsets = np.ones((8, 8, 2)), np.array([[0.0, 0, 5, 5]]), np.zeros((1, 1, 1, 1, 2))
-    with pytest.raises(ValueError, match="sampling_ratio is 4096.* pass None"):
+    with pytest.raises(ValueError, match=r"sampling_ratio is 4096.* pass None"):
         jax_dcn.roi_align(x, box, output_size=7, sampling_ratio=4096)
-    with pytest.raises(ValueError, match="100000000 samples.* several calls"):
+    with pytest.raises(ValueError, match=r"100000000 samples.* several calls"):
         jax_dcn.deform_aggregate(x, offsets, kernel_size=(10000, 10000), padding=4996)
 
 
