@@ -48,14 +48,14 @@ def checked_fill(value: Any, dtype: Any, spec: Spec) -> ArrayLike | None:
 def filled(
     spec: Spec, samples: jax.Array, offsets: jax.Array, fill: jax.Array, is_a_pixel: bool
 ) -> jax.Array:
-    """Takes samples `(..., C)` of an image that has zeros around it, and offsets `(..., 1, D)`.
+    """Takes samples `(..., C)` of an image that has zeros around it, and offsets `(..., 1, 1, D)`.
 
     A fill that is not finite spares the samples that give it no weight, unless it `is_a_pixel`.
     """
     wide = wide_dtype(samples.dtype)
     outside, is_inside = _outside(spec, offsets.astype(wide_dtype(offsets.dtype, wide)))
     if spec.nearest:
-        is_nan = jnp.isnan(offsets).any(-1) & jnp.issubdtype(samples.dtype, jnp.floating)
+        is_nan = jnp.isnan(offsets).any((-2, -1)) & jnp.issubdtype(samples.dtype, jnp.floating)
         return _select(is_inside | is_nan, samples, fill)
     outside, fill = outside.astype(wide), fill.astype(wide)
     is_finite = jnp.isfinite(fill)
@@ -66,13 +66,14 @@ def filled(
     return (samples.astype(wide) + jnp.where(is_inside, 0, fill) * outside).astype(samples.dtype)
 
 
+@functools.partial(jax.checkpoint, static_argnums=0)  # Or training would keep every weight.
 def _outside(spec: Spec, offsets: jax.Array) -> tuple[Any, Any]:
     """The weight of the pixels outside the image, and whether a sample reads none of them."""
     grid = spec.grid
     outside: Any = 0.0
     is_inside: Any = True
     for axis, (border, offset) in enumerate(
-        zip(spec.borders, jnp.unstack(offsets, axis=-1), strict=True)
+        zip(spec.borders, jnp.unstack(offsets[..., 0, :], axis=-1), strict=True)
     ):
         if border not in ZERO_BORDERS:
             continue

@@ -162,7 +162,7 @@ def sample(
         found = deform(spec, batch_rank, arrays)
         if fill is None:
             return found
-        return filled(spec, found, arrays["offsets"][..., 0, :], fill, fill_is_a_pixel)
+        return filled(spec, found, arrays["offsets"], fill, fill_is_a_pixel)
 
     arrays = {"x": x, **as_offsets(spec, field)}
     return sharded_like_operands(evaluate, spec, x.ndim - spec.grid.rank - 1, arrays, fill)

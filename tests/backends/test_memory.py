@@ -200,7 +200,7 @@ def test_every_row_keeps_the_bound(on_its_back_end, case, mode, size, dtype):
     most = 4 * MIB + (4 if mode in ("jvp", "hvp") else 2) * wide_bytes(arguments)
     most += 2 * wide_bytes(arguments[1]) * (mode == "loss")
     if dtype != "float32" and (isinstance(case, Correlation) or getattr(case, "fill", 0)):
-        most += wide_bytes(arguments) // 3  # A CPU widens the cotangent for the blend too.
+        most += wide_bytes(arguments) // 2  # On a CPU, their blends widen an array once more.
     if isinstance(case, Pyramid):  # The row makes its second map, which is an operand too.
         most += 2 * wide_bytes(arguments[0]["x"]) // 4
     assert temporaries(MODES[mode](case), *arguments) <= most
