@@ -121,7 +121,7 @@ class CpuTuning(Tuning):
 
     def on_all_cores(self, indices: jax.Array) -> jax.Array:
         # From JAX 0.12 on, XLA runs a whole loop on one thread, unless the loop holds a large
-        # product or a sort. On two cores that is no loss.
+        # product or a sort. The small tiles for two cores are left to one thread and its cache.
         if self.core_pairs() == 1:
             return indices
         low, high = lax.sort(jnp.stack([indices[0], indices[-1]]))
