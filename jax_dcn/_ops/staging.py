@@ -11,7 +11,7 @@ def staged(static: int) -> Callable[[Body], Body]:
     """Decorates a function that takes `static` hashable arguments, and then arrays.
 
     The decorated function takes the operator's public name before them. Outside `jit`, a second
-    call dispatches one program and runs none of the function's Python. Inside, it leaves no trace.
+    call dispatches one program and runs none of the function's Python.
     """
 
     def decorate(body: Body) -> Body:

@@ -5,11 +5,13 @@ Those about memory are in test_memory.py, and those about devices in test_shardi
 
 import inspect
 import os
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 import jax_dcn
 from tests.cases import Boxes, Points, Pyramid, assert_close, assert_trees_close, inner
@@ -159,12 +161,15 @@ def test_one_exported_program_serves_every_batch_size(case):
 
 @each_row()
 def test_a_profile_names_the_operator_in_both_passes(case):
-    def scopes(function, *arguments):
-        eqns = jax.make_jaxpr(function)(*arguments).eqns
-        return [str(e.source_info.name_stack) for e in eqns if e.primitive.name == "deform"]
+    def scopes(jaxpr, outer=""):
+        for eqn in jaxpr.eqns:
+            scope = f"{outer}/{eqn.source_info.name_stack}"
+            if eqn.primitive.name == "deform":
+                yield set(re.findall(r"\w+", scope))
+            for called in jaxprs_in_params(eqn.params):
+                yield from scopes(called, scope)
 
-    operands, cotangent = shapes_of(case)
-    assert scopes(case.apply, operands) == [case.name]
-    forward, *backward = scopes(case.trainer().__wrapped__, operands, cotangent)
-    assert forward == f"jvp({case.name})"
-    assert set(backward) == {f"transpose(jvp({case.name}))"}
+    forward, *backward = scopes(jax.make_jaxpr(case.trainer())(*shapes_of(case)).jaxpr)
+    assert forward == {"jvp", case.name}
+    assert backward
+    assert all(names == {"transpose", "jvp", case.name} for names in backward)

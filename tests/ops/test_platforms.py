@@ -136,13 +136,14 @@ def test_backend_info(modules, monkeypatch):
 
 
 def test_one_default_implementation_can_be_entered_twice():
-    before, block = jax_dcn.backend_info(), jax_dcn.default_implementation("auto")
+    before, block = jax_dcn.backend_info(), jax_dcn.default_implementation("jnp")
     with block:
-        with jax_dcn.default_implementation("jnp"):
+        inside = jax_dcn.backend_info()
+        with jax_dcn.default_implementation(None):
             with block:
-                assert jax_dcn.backend_info().reason == "default_implementation is auto."
-            assert jax_dcn.backend_info().reason == "default_implementation is jnp."
-        assert jax_dcn.backend_info().reason == "default_implementation is auto."
+                assert jax_dcn.backend_info() == inside != before
+            assert jax_dcn.backend_info() == before
+        assert jax_dcn.backend_info() == inside
     assert jax_dcn.backend_info() == before
 
 
