@@ -54,6 +54,21 @@ def sections(docstring):
     return dict(re.findall(r"^(\w+):\n((?:    .*\n|\n)+)", docstring + "\n", re.MULTILINE))
 
 
+def own_arguments(name):
+    found = sections(inspect.cleandoc(PUBLIC[name].__doc__))
+    return re.findall(r"^    \**(\w+): \S", found.get("Args", ""), re.MULTILINE)
+
+
+def referred_to(name):
+    """The public names that a docstring links to before its first heading."""
+    opening = re.split(r"^\w+:$", inspect.cleandoc(PUBLIC[name].__doc__), flags=re.MULTILINE)[0]
+    return re.findall(r"\[`(jax_dcn[\w.]+)`\]\[\]", opening)
+
+
+def described_arguments(name):
+    return set(own_arguments(name)).union(*map(described_arguments, referred_to(name)))
+
+
 @pytest.mark.parametrize("name", PUBLIC)
 def test_a_public_name_has_a_real_signature_and_a_full_docstring(name):
     value = PUBLIC[name]
@@ -65,19 +80,16 @@ def test_a_public_name_has_a_real_signature_and_a_full_docstring(name):
     hidden = [p for p in parameters.values() if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     assert not hidden or name.endswith(FORWARDING)
 
+    assert set(own_arguments(name)) <= set(parameters) <= described_arguments(name)
     found = sections(inspect.cleandoc(value.__doc__))
-    described = re.findall(r"^    \**(\w+): \S", found.get("Args", ""), re.MULTILINE)
-    if is_class and name.startswith("jax_dcn.linen"):  # The NNX layer describes what both take.
-        twin = name.replace("linen", "nnx")
-        assert f"`{twin}`" in value.__doc__
-        parameters = parameters.keys() - inspect.signature(PUBLIC[twin].__init__).parameters.keys()
-    assert sorted(described) == sorted(parameters)
-    assert is_class or found.get("Returns")
-    assert ">>> " in found.get("Examples", "")
+    # A method may say no more than that it is like another, which has the rest.
+    if not (value.__doc__.startswith("As [") and referred_to(name)):
+        assert is_class or found.get("Returns")
+        assert ">>> " in found.get("Examples", "")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.parametrize("name", [name for name in PUBLIC if ">>> " in PUBLIC[name].__doc__])
 def test_the_example_in_a_docstring(name):
     """An example starts with no names defined, so it works when it is pasted."""
     matplotlib.use("agg")
@@ -96,7 +108,8 @@ def test_the_reference_lists_every_public_module():
 
 def test_nnx_and_linen_have_the_same_names():
     nnx, linen = map(importlib.import_module, ("jax_dcn.nnx", "jax_dcn.linen"))
-    assert nnx.__all__ == linen.__all__
+    # It changes a model in place, and Linen's are immutable.
+    assert set(nnx.__all__) - {"make_deformable"} == set(linen.__all__)
 
 
 def test_the_readmes_links():
