@@ -64,11 +64,14 @@ def calls() -> dict[str, Call]:
     boxes = np.concatenate([low, low + 7 * random.integers(1, 5, low.shape)], -1, dtype=np.float32)
     volume, points = normal(1, 24, 24, 24, 1), pixels(-2, 26, 1, 20_000, 3)
     queries = pixels(-1, 17, 2, 300, 8, 8, 2) / 17 + 1e-3, normal(2, 300, 8, 8)
-    holes = flow.copy()
+    wider, holes = normal(3, 3, 64, 100) / 24, flow.copy()
     holes[:, ::5, ::7, 0], holes[:, 1::5, ::7, 1] = np.nan, np.inf
     return {
         "deform_conv": convolution("float32"),
         "deform_conv, bfloat16": convolution("bfloat16"),
+        "deform_conv, bfloat16, 100 features": call(
+            jax_dcn.deform_conv, *(a.astype(jnp.bfloat16) for a in (x, wider)), *fields
+        ),
         "deform_conv, float16, in tiles": convolution("float16", workspace_bytes=1 << 20),
         "deform_conv, reproducible": convolution("float32", reproducible=True),
         "deform_conv_transpose": call(
@@ -80,6 +83,9 @@ def calls() -> dict[str, Call]:
         "sample_points, 3D": call(jax_dcn.sample_points, volume, points, border="reflect"),
         "warp": call(jax_dcn.warp, x[..., :3], flow, border="edge"),
         "warp, NaN and infinite flow": call(marking_nans, x[..., :3]),
+        "warp, nearest": call(
+            lambda x, **options: jax_dcn.warp(x, flow, **options), x, interpolation="nearest"
+        ),
         "warp, cubic": call(jax_dcn.warp, x, flow, interpolation="cubic"),
         "warp, B-spline": call(jax_dcn.warp, x, flow, interpolation="bspline", fill_value=2),
         "correlate": call(jax_dcn.correlate, x, normal(2, 100, 64), low, window=5),

@@ -17,6 +17,9 @@ from tests import oracle, region_oracle
 OPERATORS = ("conv", "sample", "aggregate")
 # Relative to the largest entry. The half types allow for a few roundings of their own.
 TOLERANCE = {"float64": 1e-11, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+# TF32 keeps 10 bits of each factor's fraction, perhaps by truncation. This is twice the most that
+# one product then loses.
+TF32 = 4 * 2.0**-10
 OUR_CALLS = jax_dcn.export_checks()
 _EXPECTED = {}
 

@@ -40,7 +40,7 @@ def build(source=ROOT / "xla_ffi", directory=BUILD, cpu=SANITIZE):
             raise RuntimeError(f"The host build failed:\n{done.stdout}{done.stderr}")
 
 
-def _load(name):
+def load(name):
     (path,) = BUILD.glob(f"{name}.*.so")
     spec = importlib.util.spec_from_file_location(name, path)
     module = importlib.util.module_from_spec(spec)
@@ -59,7 +59,7 @@ def _both_stages(library, slot, initialize, execute):
 
 def use_sanitized_cpu_kernels():
     """Call this first, since importing the package registers whichever CPU kernels it finds."""
-    sys.modules["jax_dcn._cpu_kernels"] = _load("_cpu_kernels")
+    sys.modules["jax_dcn._cpu_kernels"] = load("_cpu_kernels")
 
 
 @functools.cache
@@ -67,7 +67,7 @@ def install():
     from jax_dcn._backends import select
     from jax_dcn._backends.kernels import modules
 
-    module = _load("_cuda_host")
+    module = load("_cuda_host")
     library = ctypes.CDLL(module.__file__)
     module.handlers = {
         name: {"execute": _both_stages(library, slot, **stages)}
@@ -108,13 +108,13 @@ def require_kernels(divide_small_calls):
         importlib.import_module("jax_dcn._cpu_kernels").divide_small_calls(True)
 
 
-def sectors_per_byte(run):
-    """For each byte that the host build's atomics add in `run()`, the bytes of sectors touched."""
-    count = install().cuda_host_count_sectors
-    count.restype = ctypes.c_double
-    count(True)
+def atomic_bytes(run):
+    """The bytes that the host build's atomics add in `run()`, and those of the sectors touched."""
+    count, counts = install().cuda_host_count_atomics, (ctypes.c_uint64 * 2)()
+    count(True, counts)
     run()
-    return count(False)
+    count(False, counts)
+    return tuple(counts)
 
 
 def shuffle_threads(seed):

@@ -72,7 +72,7 @@ function(add_kernel_module name)
 endfunction()
 
 # The tests' host build compiles these too.
-set(cuda_handlers backward.cu forward.cu handlers.cu ordered.cu separable.cu)
+set(cuda_handlers backward.cu convolve.cu forward.cu handlers.cu ordered.cu separable.cu)
 list(TRANSFORM cuda_handlers PREPEND "${PROJECT_SOURCE_DIR}/cuda/")
 
 if(JAX_DCN_CPU)

@@ -17,7 +17,10 @@ def is_depthwise(spec: Spec, kernel: jax.Array) -> bool:
 class Filter:
     """Columns are `(groups, T, K, C / groups)`, and rows of the result `(T, F)`."""
 
-    def __init__(self, spec: Spec, kernel: jax.Array, column_dtype: Any) -> None:
+    def __init__(
+        self, spec: Spec, kernel: jax.Array, column_dtype: Any, transposes_cotangent: bool = False
+    ) -> None:
+        self.transposes_cotangent = transposes_cotangent
         self.kernel, self.column_dtype = kernel, column_dtype
         self.groups, self.precision = spec.feature_groups, spec.precision
         # (groups, K * C / groups, F / groups)
@@ -51,7 +54,10 @@ class Filter:
 
     def kernel_cotangent(self, columns: jax.Array, cotangent: jax.Array) -> jax.Array:
         matrices, wide = self._column_matrices(columns), wide_dtype(cotangent.dtype)
-        product = self._product(matrices, self._by_group(cotangent), (1, 1), wide)
+        rows, axis = self._by_group(cotangent), 1
+        if self.transposes_cotangent:  # The barrier keeps XLA from undoing the transpose.
+            rows, axis = lax.optimization_barrier(rows.swapaxes(1, 2)), 2
+        product = self._product(matrices, rows, (1, axis), wide)
         return self._from_groups(product).reshape(self.kernel.shape)
 
 

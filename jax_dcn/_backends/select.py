@@ -9,7 +9,7 @@ from jax_dcn._backends.kernels.cpu import CpuKernels
 from jax_dcn._backends.kernels.cuda import CudaKernels
 from jax_dcn._backends.kernels.separable import CpuSeparableKernels, CudaSeparableKernels
 from jax_dcn._backends.portable.backend import Portable, PortableSeparable
-from jax_dcn._backends.portable.fused import Fused
+from jax_dcn._backends.portable.fused import Fused, FusedLookup
 from jax_dcn._backends.portable.tuning import CpuTuning, TpuTuning, Tuning
 from jax_dcn._backends.tpu.backend import TpuPortable
 
@@ -21,6 +21,7 @@ _ALL = (
     CudaKernels(),
     CpuKernels(),
     Fused(),
+    FusedLookup(),
     TpuPortable(TpuTuning()),
     *map(Portable, (CpuTuning(), Tuning())),
 )

@@ -38,6 +38,9 @@ class Sampler(abc.ABC):
     """
 
     column_dtype: Any  # In which it takes a cotangent of the columns.
+    transposes_cotangent = (
+        False  # Whether it does, for the product that gives the kernel's gradient.
+    )
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.spec, self.grid = problem, problem.spec, problem.spec.grid
@@ -140,7 +143,9 @@ def _backward(sampler: Sampler, cotangent: jax.Array) -> Arrays:
     operands, wanted = sampler.problem.operands, sampler.problem.wanted
     filter_: Filter | DepthwiseFilter | None = None
     if sampler.multiplies:
-        filter_ = Filter(sampler.spec, operands["kernel"], sampler.column_dtype)
+        filter_ = Filter(
+            sampler.spec, operands["kernel"], sampler.column_dtype, sampler.transposes_cotangent
+        )
     elif "kernel" in operands:
         filter_ = DepthwiseFilter(operands["kernel"])
     sampled = {"columns" if role == "kernel" else role for role in wanted}

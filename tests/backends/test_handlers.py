@@ -146,7 +146,7 @@ def test_inconsistent_buffers(calls):
             wrongs += [array[:-1]] if name != "x" else [array[:1]]
             for wrong in wrongs:
                 refused(target, operands | {name: wrong}, results)
-            if name not in ("mask", "x_total"):
+            if name not in ("mask", "x_total", "start"):
                 refused(target, {n: a for n, a in operands.items() if n != name}, results)
         for name, spec in results.items():
             refused(target, operands, results | {name: like(1, *spec.shape[1:])})
@@ -193,7 +193,8 @@ def test_inconsistent_levels(calls, levels):
 def test_atomics_fill_the_sectors_that_they_touch(implementation, dtype, width):
     case = Case("aggregate", dtype=dtype, channels=2 * width, border="wrap")
     train, arguments = case.trainer(), (case.operands(), case.cotangent())
-    assert 0 < native.sectors_per_byte(lambda: jax.block_until_ready(train(*arguments))) <= 1
+    added, touched = native.atomic_bytes(lambda: jax.block_until_ready(train(*arguments)))
+    assert 0 < touched <= added
 
 
 @pytest.mark.only("cuda_host")

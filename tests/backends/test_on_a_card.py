@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from tests.cases import TOLERANCE, Case, assert_close
+from tests.cases import TF32, TOLERANCE, Case, assert_close
 
 pytestmark = [pytest.mark.slow, pytest.mark.only("ffi", "cuda_host")]
 
@@ -23,9 +23,6 @@ TILED_CASES = (
     TILED.but(reproducible=True, workspace_bytes=280 << 10),
     TILED.but(operator="aggregate", reproducible=True),
 )
-# TF32 keeps 10 bits of each factor's fraction, perhaps by truncation. This is twice the most that
-# one product then loses.
-TF32 = 4 * 2.0**-10
 
 
 @pytest.mark.parametrize("case", TILED_CASES, ids=str)

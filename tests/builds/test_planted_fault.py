@@ -23,8 +23,8 @@ def test_a_corner_one_past_the_image_is_caught(tmp_path):
     assert native.python(RUN).returncode == 0
 
     source = shutil.copytree(native.ROOT / "xla_ffi", tmp_path / "xla_ffi")
-    header = source / "common" / "grid.h"
-    right, wrong = "(cell >= none) & (cell < size - 1)", "(cell >= none) & (cell < size)"
+    header = source / "cuda" / "sample.cuh"
+    right, wrong = "uint32_t(cell + 1) < size", "uint32_t(cell + 1) <= size"
     assert header.read_text().count(right) == 1
     header.write_text(header.read_text().replace(right, wrong))
     native.build(source, tmp_path / "build", cpu=False)

@@ -63,8 +63,10 @@ def column_tiles(instructions):
 
 def common_faults(instructions, mode):
     exchanges = hlo.named(instructions, "all-gather", "all-to-all", "collective-permute")
+    # The forward pass has one of these two calls.
+    used = {"sample" if name == "convolve" else name for name in kernel_calls(instructions)}
     return {
-        "kernels that are not used": KERNELS[mode] - set(kernel_calls(instructions)),
+        "kernels that are not used": KERNELS[mode] - used,
         "exchanges between cards": exchanges,
     }
 
@@ -99,7 +101,9 @@ def test_operator(name, mode, mesh):
     on_jnp = operator.separable_call and mode == "reproducible"
     if not on_jnp:
         faults["sampling by XLA"] = hlo.named(instructions, "gather", "scatter")
-    if operator.has_columns:
+    if mode == "forward" and "convolve" in kernel_calls(instructions):
+        faults["a loop or a product beside the kernel"] = hlo.named(instructions, "while", "dot")
+    elif operator.has_columns:
         faults["no tile of columns to look at"] = not column_tiles(instructions)
         faults["moved columns"] = column_moves(instructions)
 

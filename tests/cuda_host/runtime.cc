@@ -1,6 +1,7 @@
-// Runs a launch warp by warp. Each lane is a fibre, so that it can wait for the others at a
-// shuffle.
+// Runs a launch block by block. Each lane is a fibre, so that it can wait for the others at a
+// shuffle or a barrier. A lane runs as far ahead of the others as those allow, and so does a warp.
 
+#include <sanitizer/asan_interface.h>
 #include <ucontext.h>
 
 #include <atomic>
@@ -11,14 +12,16 @@
 #include <set>
 #include <vector>
 
+#include "cuda_pipeline_primitives.h"
 #include "cuda_runtime.h"
 
 thread_local dim3 threadIdx, blockIdx, gridDim;
+thread_local uint4 jax_dcn_shared_memory[cudaDevAttrMaxSharedMemoryPerBlockOptin / sizeof(uint4)];
 
 namespace cuda_host {
 namespace {
 
-constexpr int kLanes = 32;
+constexpr int kLanes = 32, kMostThreads = 256;
 constexpr size_t kStackBytes = 256 << 10;
 constexpr uintptr_t kSectorBytes = 32;
 std::atomic<unsigned> order_seed{0};
@@ -37,35 +40,48 @@ UNSEEN void switch_to(Context from, Context to, const ucontext_t* fresh = nullpt
   jump(to);
 }
 
+enum class State { kDone, kAtShuffle, kAtBarrier };
+
+struct Copy {
+  void* to;
+  const void* from;
+  size_t bytes;
+};
+
 struct Lane {
   std::unique_ptr<char[]> stack;
   Context context;
-  bool waiting;
+  State state;
+  std::vector<Copy> copies;  // Those that have not arrived.
   unsigned mask;
   int source, kind;
   std::vector<uintptr_t> sectors;  // Of its atomics since it last waited.
   double sent, received;
 };
 
-struct Warp {
-  Lane lanes[kLanes];
+struct Block {
+  Lane lanes[kMostThreads];
   Context scheduler;
   const std::function<void()>* kernel;
 };
-thread_local Warp warp;
+thread_local Block block;
 
-Lane& this_lane() { return warp.lanes[threadIdx.x % kLanes]; }
+Lane& this_lane() { return block.lanes[threadIdx.x]; }
+
+void wait(State state) {
+  this_lane().state = state;
+  switch_to(this_lane().context, block.scheduler);
+}
 
 void lane_main() {
   for (;;) {
-    (*warp.kernel)();
-    this_lane().waiting = false;
-    switch_to(this_lane().context, warp.scheduler);
+    (*block.kernel)();
+    wait(State::kDone);
   }
 }
 
 void resume(Lane& lane) {
-  if (lane.stack) return switch_to(warp.scheduler, lane.context);
+  if (lane.stack) return switch_to(block.scheduler, lane.context);
   lane.stack.reset(new char[kStackBytes]);
   ucontext_t fresh;
   getcontext(&fresh);
@@ -73,40 +89,55 @@ void resume(Lane& lane) {
   fresh.uc_stack.ss_size = kStackBytes;
   fresh.uc_link = nullptr;
   makecontext(&fresh, lane_main, 0);
-  switch_to(warp.scheduler, lane.context, &fresh);
+  switch_to(block.scheduler, lane.context, &fresh);
 }
 
 // The lanes' n-th atomics are one instruction, as long as no lane skips a corner.
-void count_sectors() {
+void count_sectors(Lane* warp) {
   for (size_t n = 0;; ++n) {
     std::set<uintptr_t> touched;
-    for (const Lane& lane : warp.lanes) {
-      if (n < lane.sectors.size()) touched.insert(lane.sectors[n]);
+    for (int i = 0; i < kLanes; ++i) {
+      if (n < warp[i].sectors.size()) touched.insert(warp[i].sectors[n]);
     }
     if (touched.empty()) break;
     atomic_sector_bytes += touched.size() * kSectorBytes;
   }
-  for (Lane& lane : warp.lanes) lane.sectors.clear();
+  for (int i = 0; i < kLanes; ++i) warp[i].sectors.clear();
 }
 
+// Until the warp ends, or reaches a barrier.
 cudaError_t run_warp(unsigned first_thread, const std::vector<unsigned>& lane_order) {
+  Lane* warp = &block.lanes[first_thread];
   for (;;) {
-    int waiting = 0;
     for (unsigned lane : lane_order) {
-      threadIdx = dim3(first_thread + lane, 0);
-      resume(warp.lanes[lane]);
-      waiting += warp.lanes[lane].waiting;
+      threadIdx = dim3(first_thread + lane, 0, 0);
+      resume(warp[lane]);
     }
-    if (counting) count_sectors();
-    if (waiting == 0) return cudaSuccess;
+    if (counting) count_sectors(warp);
+    const bool shuffles = warp->state == State::kAtShuffle;
     for (int i = 0; i < kLanes; ++i) {
-      Lane& lane = warp.lanes[i];
-      if (waiting < kLanes || lane.mask != ~0u || lane.kind != warp.lanes[0].kind) {
-        for (Lane& abandoned : warp.lanes) abandoned.stack.reset();
-        return "the lanes of a warp did not all reach the same shuffle";
+      Lane& lane = warp[i];
+      if (lane.state != warp->state ||
+          (shuffles && (lane.mask != ~0u || lane.kind != warp->kind))) {
+        return "the lanes of a warp did not all reach the same shuffle or barrier";
       }
-      lane.received = warp.lanes[lane.source % kLanes].sent;
+      lane.received = warp[unsigned(lane.source) % kLanes].sent;
     }
+    if (!shuffles) return cudaSuccess;
+  }
+}
+
+// `order(count)` gives the numbers below `count`, in the order in which to run them.
+template <class Order>
+cudaError_t run_block(unsigned warps, Order order) {
+  for (;;) {
+    unsigned at_barrier = 0;
+    for (unsigned warp : order(warps)) {
+      if (cudaError_t error = run_warp(warp * kLanes, order(kLanes))) return error;
+      at_barrier += block.lanes[warp * kLanes].state == State::kAtBarrier;
+    }
+    if (at_barrier == 0) return cudaSuccess;
+    if (at_barrier < warps) return "the warps of a block did not all reach a barrier";
   }
 }
 
@@ -114,14 +145,20 @@ cudaError_t run_warp(unsigned first_thread, const std::vector<unsigned>& lane_or
 
 double exchange(unsigned mask, double value, int source, int kind) {
   Lane& lane = this_lane();
-  lane.waiting = true;
   lane.mask = mask;
   lane.source = source;
   lane.kind = kind;
   lane.sent = value;
-  switch_to(lane.context, warp.scheduler);
+  wait(State::kAtShuffle);
   return lane.received;
 }
+
+bool skips(const char* path, int line) {
+  static const char* skipped = getenv("CUDA_HOST_SKIPPED_BARRIER");
+  return skipped && skipped == strrchr(path, '/') + 1 + (":" + std::to_string(line));
+}
+
+void wait_for_block() { wait(State::kAtBarrier); }
 
 void load(const void* kernel) {
   std::lock_guard lock(loading);
@@ -141,9 +178,10 @@ void count_atomic(const void* address, size_t bytes) {
 
 cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
   const dim3 grid = config.gridDim;
-  const unsigned threads = config.blockDim.x, warps = threads / kLanes;
-  if (grid.x < 1 || grid.x > INT32_MAX || grid.y < 1 || grid.y > 65535 || threads < 1 ||
-      threads > 1024 || threads % kLanes != 0) {
+  const unsigned threads = config.blockDim.x;
+  if (grid.x < 1 || grid.x > INT32_MAX || grid.y < 1 || grid.y > 65535 || grid.z < 1 ||
+      grid.z > 65535 || config.dynamicSmemBytes > sizeof jax_dcn_shared_memory || threads < 1 ||
+      threads > kMostThreads || threads % kLanes != 0) {
     return "invalid configuration argument";
   }
   const unsigned seed = order_seed;
@@ -155,13 +193,21 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>
     return numbers;
   };
   gridDim = grid;
-  warp.kernel = &kernel;
-  // With no barriers in the kernels, the warps of all blocks may come in any order.
-  for (unsigned number : order(size_t{grid.x} * grid.y * warps)) {
-    blockIdx = dim3(number / warps % grid.x, number / warps / grid.x);
-    if (cudaError_t error = run_warp(number % warps * kLanes, order(kLanes))) return error;
+  block.kernel = &kernel;
+  char* shared = reinterpret_cast<char*>(jax_dcn_shared_memory);
+  const size_t used = config.dynamicSmemBytes, unused = sizeof jax_dcn_shared_memory - used;
+  ASAN_POISON_MEMORY_REGION(shared + used, unused);
+  cudaError_t error = cudaSuccess;
+  for (unsigned number : order(size_t{grid.x} * grid.y * grid.z)) {
+    blockIdx = dim3(number % grid.x, number / grid.x % grid.y, number / grid.x / grid.y);
+    memset(shared, 0xff, used);  // What no thread has written is NaN or -1.
+    if ((error = run_block(threads / kLanes, order))) {
+      for (Lane& abandoned : block.lanes) abandoned = {};
+      break;
+    }
   }
-  return cudaSuccess;
+  ASAN_UNPOISON_MEMORY_REGION(shared + used, unused);
+  return error;
 }
 
 // XLA's CPU runtime has no initialize stage, so these handlers run both stages of a call in turn.
@@ -176,6 +222,18 @@ XLA_FFI_Error* both_stages(XLA_FFI_CallFrame* frame) {
 }
 
 }  // namespace cuda_host
+
+void __pipeline_memcpy_async(void* to, const void* from, size_t bytes) {
+  memset(to, 0xff, bytes);
+  cuda_host::this_lane().copies.push_back({to, from, bytes});
+}
+
+void __pipeline_wait_prior(size_t pending) {
+  if (pending) abort();
+  auto& copies = cuda_host::this_lane().copies;
+  for (const auto& [to, from, bytes] : copies) memcpy(to, from, bytes);
+  copies.clear();
+}
 
 extern "C" __attribute__((visibility("default"))) XLA_FFI_Handler* cuda_host_both_stages(
     int slot, XLA_FFI_Handler* initialize, XLA_FFI_Handler* execute) {
@@ -197,9 +255,11 @@ extern "C" __attribute__((visibility("default"))) void cuda_host_shuffle(unsigne
   cuda_host::order_seed = seed;
 }
 
-// Starts or stops counting. Returns the bytes of the sectors that the warps' atomics have touched
-// since the last call, for each byte that they added.
-extern "C" __attribute__((visibility("default"))) double cuda_host_count_sectors(bool on) {
+// Starts or stops counting. Gives the bytes that the warps' atomics have added since the last call,
+// and those of the sectors that they touched.
+extern "C" __attribute__((visibility("default"))) void cuda_host_count_atomics(bool on,
+                                                                               uint64_t* counts) {
   cuda_host::counting = on;
-  return 1.0 * cuda_host::atomic_sector_bytes.exchange(0) / cuda_host::atomic_bytes.exchange(0);
+  counts[0] = cuda_host::atomic_bytes.exchange(0);
+  counts[1] = cuda_host::atomic_sector_bytes.exchange(0);
 }

@@ -1,7 +1,8 @@
 // The custom call that pulls back a tile's cotangent.
 
-#include "cuda/backward.cuh"
-#include "cuda/launch.cuh"
+#include "cuda/columns.cuh"
+#include "cuda/scatter.cuh"
+#include "cuda/sums.cuh"
 
 namespace jax_dcn::cuda {
 namespace {
@@ -16,22 +17,23 @@ struct BackwardCall {
     const Buffers& call = on.call;
     const T* x = on.channels<T>("x", call.x_shape);
     const auto cotangent = on.columns<const T>("cotangent", true);
-    Gradients<T> gradients{nullptr,
-                           on.field("offsets_gradient", call.offsets_shape()),
-                           on.field("mask_gradient", call.mask_shape()),
-                           {}};
+    const FieldGradients gradients{on.field("offsets_gradient", call.offsets_shape()),
+                                   on.field("mask_gradient", call.mask_shape())};
+    SampleResults<T> results{{}, gradients};
     if (call.has("columns")) {
-      gradients.columns = on.columns<T>("columns");
-      require(gradients.columns.groups == cotangent.groups &&
-                  gradients.columns.taps == cotangent.taps &&
-                  gradients.columns.group_size == cotangent.group_size,
+      results.columns = on.columns<T>("columns");
+      require(results.columns.groups == cotangent.groups &&
+                  results.columns.taps == cotangent.taps &&
+                  results.columns.group_size == cotangent.group_size,
               "columns and cotangent differ in shape");
     }
-    if (call.has("x_gradient")) gradients.x = on.running_x_gradient<Wide<T>>();
-    on.specialize<T>(kLineTeamBits, [&](auto rank, auto count) {
-      on.launch<backward_kernel<T, decltype(rank)::value, decltype(count)::value>>(
-          on.tile.samples, x, cotangent, gradients);
-    });
+    // The scatter goes first, because the columns may overwrite the cotangent.
+    if (call.has("x_gradient")) launch_scatter(on, cotangent, on.running_x_gradient<Wide<T>>());
+    if (!results.columns.data) {
+      if (!gradients.offsets.data && !gradients.mask.data) return;
+      if (try_sum_gradients(on, x, cotangent, gradients)) return;
+    }
+    launch_columns<true>(on, x, cotangent, results);
   }
 };
 

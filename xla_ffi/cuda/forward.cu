@@ -1,7 +1,7 @@
 // The custom call that samples a tile.
 
-#include "cuda/forward.cuh"
-#include "cuda/launch.cuh"
+#include "cuda/columns.cuh"
+#include "cuda/sums.cuh"
 
 namespace jax_dcn::cuda {
 namespace {
@@ -17,18 +17,15 @@ struct SampleCall {
     if (call.has("columns")) {
       require(!call.has("sums") && !call.has("weights"), "columns excludes sums and weights");
       const Columns<T> columns = on.columns<T>("columns");
-      return on.specialize<T>(kLineTeamBits, [&](auto rank, auto count) {
-        on.launch<columns_kernel<T, decltype(rank)::value, decltype(count)::value>>(on.tile.samples,
-                                                                                    x, columns);
-      });
+      return launch_columns<false>(on, x, columns.read_only(), {columns, {}});
     }
     const T* weights = on.channels<T>("weights", {call.grid.taps, call.channels}, true);
     T* sums = on.channels<T>("sums", {call.rows, call.channels});
-    on.specialize<T>(kWarpBits, [&](auto rank, auto count) {
-      constexpr int kRank = decltype(rank)::value;
-      on.launch<sum_kernel<T, kRank, decltype(count)::value>>(
-          call.rows * call.groups, x, weights, sums, TapReader<kRank>::suits(on.tile));
-    });
+    if (weights || call.grid.taps > 1) return launch_sums(on, x, weights, sums);
+    // With one tap, the sums are the columns.
+    const Columns<T> columns{sums, Divisor::of(call.channels), 1, 1,
+                             int64_t{call.rows} * call.channels};
+    launch_columns<false>(on, x, columns.read_only(), {columns, {}});
   }
 };
 

@@ -19,8 +19,12 @@ void load_kernels() {
   check(cudaGetDevice(&device));
   if (std::lock_guard lock(mutex); loaded_devices.count(device)) return;
   // One card's loading does not hold the lock, since it may wait for work on another.
-  cudaFuncAttributes attributes;
-  for (const void* kernel : all_kernels()) check(cudaFuncGetAttributes(&attributes, kernel));
+  const uint32_t shared_bytes = Card::current().shared_bytes;
+  for (const void* kernel : all_kernels()) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  }
   std::lock_guard lock(mutex);
   loaded_devices.insert(device);
 }
@@ -31,7 +35,9 @@ ffi::Error initialize(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
 
 }  // namespace
 
-void limit_teams(int bits) { team_bits_limit = bits; }
+void override_shapes(const std::map<std::string, int>& values) {
+  overrides = {values.begin(), values.end()};
+}
 
 std::pair<int, int> cuda_versions() {
   int driver = 0;

@@ -6,10 +6,6 @@
 
 namespace jax_dcn::cuda {
 
-// Eight lanes move a 128-byte line together. In a wider team, more lanes would only locate the same
-// sample.
-constexpr int kLineTeamBits = 3;
-
 template <class T>
 struct Tag {
   using type = T;
@@ -27,7 +23,7 @@ void with_dtype(ffi::DataType dtype, Function&& function) {
 
 class Launcher {
  public:
-  Launcher(const Queue& queue, const Buffers& call) : call(call), queue_(queue) {
+  Launcher(const Queue& queue, const Buffers& call) : call(call), queue(queue) {
     const Grid& grid = tile.grid = call.grid;
     for (int axis = 0; axis < grid.rank; ++axis) {
       tile.out[axis] = Divisor::of(grid.axes[axis].out);
@@ -37,20 +33,28 @@ class Launcher {
     tile.tap_count = Divisor::of(grid.taps);
     tile.groups = Divisor::of(call.groups);
     tile.x_size = int64_t{call.images} * grid.pixels * call.channels;
-    tile.parts = call.parts;
+    tile.parts = index_product({call.parts});
     tile.images = call.images;
     tile.rows = call.rows;
     tile.channels = call.channels;
     tile.width = call.channels / call.groups;
     tile.samples = index_product(call.mask_shape());
-    tile.start = call.data<int32_t>("start", ffi::S32, {1});
+    tile.start = call.optional<int32_t>("start", ffi::S32, {1});
     tile.origins = call.origins();
     tile.offsets = field("offsets", call.offsets_shape());
     tile.mask = field("mask", call.mask_shape());
     tile.offsets_tangent = field("offsets_tangent", call.offsets_shape());
+    tile.last_start = call.images * grid.positions - call.rows;
+    tile.is_plain = tile.offsets.type == Field::Type::kFloat && is_aligned(tile.offsets.data) &&
+                    tile.mask.type != Field::Type::kDouble && !tile.offsets_tangent.data &&
+                    !tile.origins && tile.parts * tile.samples <= kMaxIndex &&
+                    (!grid.nearest || has_rank_0());
+    for (const Axis& axis : grid.axes) tile.is_plain &= axis.border <= Border::kOpen;
   }
 
   const Buffers& call;
+  const Queue& queue;
+  const Card card = Card::current();
   Tile tile{};
 
   Field field(const std::string& name, const Shape& shape) const {
@@ -85,7 +89,7 @@ class Launcher {
     const Shape expected = {groups, rows, taps, width};
     T* data =
         channels<std::remove_const_t<T>>(name, Shape(expected.begin() + !grouped, expected.end()));
-    aligned_ &= width * sizeof(T) % kVectorBytes == 0;
+    column_width_ = width;
     return {data, Divisor::of(width), groups, taps, rows * taps * width};
   }
 
@@ -96,32 +100,53 @@ class Launcher {
     Real* total = channels<Real>("x_total", call.x_shape, true);
     Real* result = channels<Real>("x_gradient", call.x_shape);
     if (!total) {
-      queue_.clear(result, call.parts * tile.x_size);
+      queue.clear(result, call.parts * tile.x_size);
     } else if (total != result) {
-      queue_.copy(result, total, call.parts * tile.x_size);
+      queue.copy(result, total, call.parts * tile.x_size);
     }
     return result;
   }
 
-  // Calls `function(rank, count)`, where a lane moves `count` channels at a time. Comes after all
-  // calls of `channels` and `columns`, which note the alignment. A kernel that would repeat a loop
-  // over samples for each of a lane's vectors lets a team have a whole warp.
-  template <class T, class Function>
-  void specialize(int max_team_bits, Function&& function) {
-    queue_.with_teams<T>(tile.width, aligned_, max_team_bits, [&](auto count, int team_bits) {
-      tile.team_bits = team_bits;
-      with_rank(call.grid.rank, [&](auto rank) { function(rank, count); });
-    });
+  // Whether a lane can move `count` channels at a time. Comes after all calls of `channels` and
+  // `columns`, which note the alignment.
+  bool moves_whole(uint32_t count) const {
+    return aligned_ && tile.width % count == 0 && column_width_ % count == 0;
   }
 
+  // Calls `function(rank, count)`, with the rank of sample.cuh. A lane moves `count` channels at a
+  // time: `Most`, or else a pair in half precision, or else one.
+  template <class T, int Most = sizeof(T) < 8 ? kVectorBytes / sizeof(T) : 1, class Function>
+  void specialize(Function&& function, bool allows_vectors = true) const {
+    constexpr int kPair = sizeof(T) == 2 ? 2 : 1;
+    const auto on_rank = [&](auto rank) {
+      if (allows_vectors && moves_whole(Most)) return function(rank, Constant<Most>{});
+      if (allows_vectors && moves_whole(kPair)) return function(rank, Constant<kPair>{});
+      function(rank, Constant<1>{});
+    };
+    has_rank_0() ? on_rank(Constant<0>{}) : with_rank(call.grid.rank, on_rank);
+  }
+
+  // The kernel finds its part with `Tile::part`. It must loop over any ranges beyond `gridDim.z`.
+  struct Blocks {
+    uint32_t count, shared_bytes = 0, ranges = 1, threads = kBlockThreads;
+  };
+
   template <auto Kernel, class... Arguments>
-  void launch(int64_t items, Arguments... arguments) const {
-    queue_.launch<Kernel>(items << tile.team_bits, call.parts, tile, arguments...);
+  void launch_blocks(Blocks blocks, const Arguments&... arguments) {
+    for (tile.first_part = 0; tile.first_part < tile.parts; tile.first_part += kMaxGridHeight) {
+      const dim3 grid(blocks.count, std::min(tile.parts - tile.first_part, kMaxGridHeight),
+                      std::min<int64_t>(blocks.ranges, kMaxGridHeight));
+      queue.launch_grid<Kernel>(grid, blocks.threads, blocks.shared_bytes, tile, arguments...);
+    }
   }
 
  private:
-  const Queue& queue_;
+  bool has_rank_0() const {
+    return call.grid.nearest && !tile.offsets_tangent.data && !call.has("offsets_gradient");
+  }
+
   bool aligned_ = true;
+  uint32_t column_width_ = 0;
 };
 
 template <class TileCall>

@@ -33,8 +33,8 @@ struct CellsCall {
   static void run(Launcher& on) {
     int32_t* cells = on.call.data<int32_t>("cells", ffi::S32, {on.tile.samples});
     with_rank(on.call.grid.rank, [&](auto rank) {
-      on.launch<cells_kernel<decltype(rank)::value, Wide<T>>>(on.tile.samples,
-                                                              number_cells(on.call), cells);
+      on.queue.launch<cells_kernel<decltype(rank)::value, Wide<T>>>(
+          on.tile.samples, on.tile.parts, on.tile, number_cells(on.call), cells);
     });
   }
 };
@@ -50,22 +50,28 @@ struct GatherCall {
     const Buffers& call = on.call;
     const uint32_t samples = on.tile.samples, spans = (samples + kSpan - 1) / kSpan;
     const Shape span_shape = {spans, 1 << call.grid.rank, on.tile.width};
-    const Sorted<T> sorted{call.data<int32_t>("cells", ffi::S32, {samples}),
-                           call.data<int32_t>("order", ffi::S32, {samples}),
-                           on.channels<Wide<T>>("span_sums", span_shape), spans};
+    Sorted<T> sorted{call.data<int32_t>("cells", ffi::S32, {samples}),
+                     call.data<int32_t>("order", ffi::S32, {samples}),
+                     on.channels<Wide<T>>("span_sums", span_shape), spans, 0};
     const auto cotangent = on.columns<const T>("cotangent", true);
     const Numbering numbering = number_cells(call);
     Wide<T>* x_gradient = on.running_x_gradient<Wide<T>>();
-    on.specialize<T>(kWarpBits, [&](auto rank, auto count) {
-      on.launch<spans_kernel<T, decltype(rank)::value, decltype(count)::value>>(spans, sorted,
-                                                                                cotangent);
-      const int64_t runs = samples / kRun / numbering.colours + 1;  // If the colours are even.
-      for (int colour = 0; colour < numbering.colours; ++colour) {
-        on.launch<gather_kernel<T, decltype(rank)::value, decltype(count)::value>>(
-            runs, sorted, cotangent, colour * numbering.per_colour,
-            (colour + 1) * numbering.per_colour, x_gradient);
-      }
-    });
+    with_teams<T>(
+        on.tile.width, on.moves_whole(kVectorBytes / sizeof(T)), [&](auto count, int team_bits) {
+          sorted.team_bits = team_bits;
+          with_rank(call.grid.rank, [&](auto rank) {
+            constexpr int kRank = decltype(rank)::value, kCount = decltype(count)::value;
+            on.queue.launch<spans_kernel<T, kRank, kCount>>(int64_t{spans} << team_bits, call.parts,
+                                                            on.tile, sorted, cotangent);
+            const int64_t runs =
+                samples / kRun / numbering.colours + 1;  // If the colours are even.
+            for (int colour = 0; colour < numbering.colours; ++colour) {
+              on.queue.launch<gather_kernel<T, kRank, kCount>>(
+                  runs << team_bits, call.parts, on.tile, sorted, cotangent,
+                  colour * numbering.per_colour, (colour + 1) * numbering.per_colour, x_gradient);
+            }
+          });
+        });
   }
 };
 

@@ -74,12 +74,22 @@ struct Cell {
   }
 };
 
+// Calls `body(part, item)` for the items of every part, with 2^team_bits lanes to an item.
+template <class Body>
+__device__ __forceinline__ void for_each_item(const Tile& tile, uint32_t items, int team_bits,
+                                              Body body) {
+  const uint32_t team = (blockIdx.x * kBlockThreads + threadIdx.x) >> team_bits;
+  const uint32_t teams = (gridDim.x * kBlockThreads) >> team_bits;
+  for (int64_t part = blockIdx.y; part < tile.parts; part += gridDim.y) {
+    for (uint32_t item = team; item < items; item += teams) body(part, item);
+  }
+}
+
 template <int Rank, class Real>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     cells_kernel(const __grid_constant__ Tile tile, const __grid_constant__ Numbering numbering,
                  int32_t* __restrict__ cells) {
-  for_each_item(tile, tile.samples, [&](int64_t part, uint32_t item, bool active) {
-    if (!active) return;
+  for_each_item(tile, tile.samples, 0, [&](int64_t part, uint32_t item) {
     const SampleId id = SampleId::of(tile, item);
     const Sample<Rank, Real> sample(tile, part, id);
     const Cell<Rank> cell(tile, sample);
@@ -103,6 +113,7 @@ struct Sorted {
   const int32_t *cells, *order;
   Wide<T>* span_sums;  // (parts, spans, corners, width)
   uint32_t spans;
+  int team_bits;  // 2^team_bits lanes share a group's channels.
 
   __device__ __forceinline__ int32_t cell(const Tile& tile, int64_t part, uint32_t i) const {
     return i < tile.samples ? cells[part * tile.samples + i] : kNoCell;
@@ -149,7 +160,7 @@ struct CellSum {
   __device__ __forceinline__ void add_sample(const Tile& tile, int64_t part, SampleId id,
                                              const Columns<const T>& cotangent, uint32_t channel) {
     const auto incoming = Stored<T, Count>::load(
-        cotangent.at(cotangent.line(part, id), id.group * tile.width + channel));
+        cotangent.at(part, cotangent.line(id), id.group * tile.width + channel));
     const Sample<Rank, Real> sample(tile, part, id);
     const Cell<Rank> cell(tile, sample);
     JAX_DCN_UNROLL
@@ -171,10 +182,10 @@ template <class T, int Rank, int Count>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     spans_kernel(const __grid_constant__ Tile tile, const Sorted<T> sorted,
                  const Columns<const T> cotangent) {
-  for_each_item(tile, sorted.spans, [&](int64_t part, uint32_t span, bool active) {
+  for_each_item(tile, sorted.spans, sorted.team_bits, [&](int64_t part, uint32_t span) {
     const uint32_t first = span * kSpan;
-    if (!active || !sorted.starts_span(tile, part, first)) return;
-    for_each_vector<Count>(tile, 0, [&](uint32_t channel) {
+    if (!sorted.starts_span(tile, part, first)) return;
+    for_each_vector<Count>(tile.width, sorted.team_bits, [&](uint32_t channel) {
       CellSum<T, Rank, Count> sum;
       for (uint32_t i = first; i < first + kSpan; ++i) {
         sum.add_sample(tile, part, sorted.id(tile, part, i), cotangent, channel);
@@ -195,7 +206,7 @@ __device__ __forceinline__ void add_cell(const Tile& tile, int64_t part, const S
                                          Wide<T>* x_gradient) {
   using Values = Vector<Wide<T>, Count>;
   const int32_t number = sorted.cell(tile, part, first);
-  for_each_vector<Count>(tile, 0, [&](uint32_t channel) {
+  for_each_vector<Count>(tile.width, sorted.team_bits, [&](uint32_t channel) {
     CellSum<T, Rank, Count> sum;
     for (uint32_t i = first; i < tile.samples && sorted.cell(tile, part, i) == number;) {
       if (sorted.starts_span(tile, part, i)) {
@@ -216,7 +227,7 @@ __device__ __forceinline__ void add_cell(const Tile& tile, int64_t part, const S
     for (int corner = 0; corner < 1 << Rank; ++corner) {
       const int32_t pixel = cell.pixel(tile, head, corner);
       if (!cell.exists || pixel < 0) continue;
-      Wide<T>* to = pixel_at(tile, x_gradient + id.group * tile.width + channel, pixel);
+      Wide<T>* to = row_at(x_gradient + id.group * tile.width + channel, pixel, tile.channels);
       sum.corners[corner].add(Values::load(to));
       sum.corners[corner].store(to);
     }
@@ -229,8 +240,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     gather_kernel(const __grid_constant__ Tile tile, const Sorted<T> sorted,
                   const Columns<const T> cotangent, const int32_t first_cell,
                   const int32_t end_cell, Wide<T>* __restrict__ x_gradient) {
-  const uint32_t team = (blockIdx.x * kBlockThreads + threadIdx.x) >> tile.team_bits;
-  const uint32_t teams = (gridDim.x * kBlockThreads) >> tile.team_bits;
+  const uint32_t team = (blockIdx.x * kBlockThreads + threadIdx.x) >> sorted.team_bits;
+  const uint32_t teams = (gridDim.x * kBlockThreads) >> sorted.team_bits;
   for (int64_t part = blockIdx.y; part < tile.parts; part += gridDim.y) {
     const uint32_t end = sorted.find(tile, part, end_cell);
     for (uint32_t run = sorted.find(tile, part, first_cell) + team * kRun; run < end;

@@ -2,19 +2,14 @@
 // be captured in command buffers.
 #pragma once
 
-#include <atomic>
 #include <vector>
 
 #include "common/call.h"
-#include "cuda/tile.cuh"
+#include "cuda/shapes.cuh"
 
 namespace jax_dcn::cuda {
 
-constexpr int kBlocksPerProcessor = 32;
-constexpr int kMaxGridHeight = 65535;
-
-// If not negative, it overrides each kernel's limit on the lanes in a team.
-inline std::atomic<int> team_bits_limit{-1};
+constexpr int64_t kMaxGridHeight = 65535;
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
@@ -35,8 +30,37 @@ inline std::vector<const void*>& all_kernels() {
 }
 
 template <auto Kernel>
-inline const bool kIsListed =
-    (all_kernels().push_back(reinterpret_cast<const void*>(Kernel)), true);
+inline const bool kIsListed = (all_kernels().push_back(reinterpret_cast<const void*>(Kernel)),
+                               true);
+
+struct Card {
+  int processors;
+  uint32_t shared_bytes;  // The most that a block may ask for.
+  bool has_vector_atomics;
+
+  static Card current() {
+    int device = 0;
+    check(cudaGetDevice(&device));
+    const auto attribute = [&](cudaDeviceAttr name) {
+      int value = 0;
+      check(cudaDeviceGetAttribute(&value, name, device));
+      return value;
+    };
+    return {attribute(cudaDevAttrMultiProcessorCount),
+            uint32_t(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)),
+            attribute(cudaDevAttrComputeCapabilityMajor) >= 9};
+  }
+};
+
+// Calls `function(count, team_bits)`, where 2^team_bits lanes share `width` channels, and each
+// moves `count` at a time.
+template <class T, class Function>
+void with_teams(uint32_t width, bool aligned, Function&& function) {
+  constexpr int kFull = kVectorBytes / sizeof(T);
+  const bool full = aligned && width % kFull == 0;
+  const int team_bits = std::min<int>(bits_to_hold(full ? width / kFull : width), kWarpBits);
+  full ? function(Constant<kFull>{}, team_bits) : function(Constant<1>{}, team_bits);
+}
 
 class Queue {
  public:
@@ -52,33 +76,25 @@ class Queue {
     check(cudaMemcpyAsync(to, from, count * sizeof(T), cudaMemcpyDeviceToDevice, stream_));
   }
 
-  // Calls `function(count, team_bits)`, where 2^team_bits lanes share `width` channels, and each
-  // moves `count` at a time.
-  template <class T, class Function>
-  void with_teams(int width, bool aligned, int max_team_bits, Function&& function) const {
-    constexpr int kFull = kVectorBytes / sizeof(T);
-    const bool full = aligned && width % kFull == 0;
-    const int vectors = full ? width / kFull : width;
-    if (!full) max_team_bits = kWarpBits;
-    if (const int limit = team_bits_limit; limit >= 0) max_team_bits = std::min(limit, kWarpBits);
-    int team_bits = 0;
-    while (team_bits < max_team_bits && (1 << team_bits) < vectors) ++team_bits;
-    full ? function(Constant<kFull>{}, team_bits) : function(Constant<1>{}, team_bits);
-  }
-
   template <auto Kernel, class... Arguments>
-  void launch(int64_t threads, int64_t parts, const Arguments&... arguments) const {
+  void launch_grid(dim3 grid, uint32_t threads, uint32_t shared_bytes,
+                   const Arguments&... arguments) const {
     static_cast<void>(kIsListed<Kernel>);
-    int device = 0, processors = 0;
-    check(cudaGetDevice(&device));
-    check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device));
-    const int64_t blocks = (threads + kBlockThreads - 1) / kBlockThreads;
     cudaLaunchConfig_t config{};
-    config.gridDim = dim3(std::min<int64_t>(blocks, processors * kBlocksPerProcessor),
-                          std::min<int64_t>(parts, kMaxGridHeight));
-    config.blockDim = dim3(kBlockThreads);
+    config.gridDim = grid;
+    config.blockDim = dim3(threads);
+    config.dynamicSmemBytes = shared_bytes;
     config.stream = stream_;
     check(cudaLaunchKernelEx(&config, Kernel, arguments...));
+  }
+
+  // For a kernel that loops over whatever its grid leaves of the threads and the parts.
+  template <auto Kernel, class... Arguments>
+  void launch(int64_t threads, int64_t parts, const Arguments&... arguments) const {
+    const int64_t blocks = (threads + kBlockThreads - 1) / kBlockThreads;
+    const dim3 grid(std::min<int64_t>(blocks, Card::current().processors * kBlocksPerProcessor),
+                    std::min(parts, kMaxGridHeight));
+    launch_grid<Kernel>(grid, kBlockThreads, 0, arguments...);
   }
 
  private:

@@ -19,7 +19,7 @@ void run_separable(const Queue& queue, const Problem& problem) {
     queue.clear(static_cast<Wide<T>*>(map.gradient),
                 problem.images * map.pixel_count() * problem.channels);
   }
-  queue.with_teams<T>(problem.channels, aligned, kWarpBits, [&](auto count, int team_bits) {
+  with_teams<T>(problem.channels, aligned, [&](auto count, int team_bits) {
     constexpr int kCount = decltype(count)::value;
     const int64_t threads = (problem.rows * problem.bin_count) << team_bits;
     if (problem.result) {

@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   using Values = Vector<Wide<T>, Count>;
   for_each_output(problem, team_bits, [&](const Footprint<Problem>& at, bool active) {
     if (!active) return;
-    for_each_vector<Count>(0, problem.channels, team_bits, [&](uint32_t channel) {
+    for_each_vector<Count>(problem.channels, team_bits, [&](uint32_t channel) {
       Values sum;
       if (at.map < 0) {
         JAX_DCN_UNROLL
@@ -86,11 +86,11 @@ template <class T, int Count, class Problem>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     spread_kernel(const __grid_constant__ Problem problem, const int team_bits) {
   using Real = Wide<T>;
-  constexpr int kCount = kAtomicCount<Real, Count>;
+  constexpr int kCount = kHasVectorAtomics<Real> && Count % 4 == 0 ? 4 : 1;
   for_each_output(problem, team_bits, [&](const Footprint<Problem>& at, bool) {
     if (at.map < 0 || !problem.maps[at.map].gradient) return;
     const T* cotangent = static_cast<const T*>(problem.cotangent) + at.first_entry;
-    for_each_vector<kCount>(0, problem.channels, team_bits, [&](uint32_t channel) {
+    for_each_vector<kCount>(problem.channels, team_bits, [&](uint32_t channel) {
       const auto incoming = Vector<Real, kCount>::load(cotangent + channel);
       Real* gradient = static_cast<Real*>(problem.maps[at.map].gradient) + channel;
       at.for_each_pixel(problem, [&](auto& a, auto& b, auto& c, int64_t index) {
@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     if (at.map >= 0) {
       const T* x = static_cast<const T*>(problem.maps[at.map].pixels);
       const T* cotangent = static_cast<const T*>(problem.cotangent) + at.first_entry;
-      for_each_vector<Count>(0, problem.channels, team_bits, [&](uint32_t channel) {
+      for_each_vector<Count>(problem.channels, team_bits, [&](uint32_t channel) {
         const Values incoming = Values::load(cotangent + channel);
         at.for_each_pixel(problem, [&](auto& a, auto& b, auto& c, int64_t index) {
           slopes.add(a, b, c, Values::load(x + index + channel).dot(incoming));

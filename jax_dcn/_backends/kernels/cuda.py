@@ -11,8 +11,10 @@ from jax import lax
 
 from jax_dcn._backends import tiled
 from jax_dcn._backends.base import Problem
+from jax_dcn._backends.kernels import tensor_cores
 from jax_dcn._backends.kernels.base import Compiled
 from jax_dcn._backends.kernels.custom_call import Buffer, custom_call, grid_attributes
+from jax_dcn._backends.portable.fused import FusedLookup
 from jax_dcn._backends.tiled import Sampler, Tile
 from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import MAX_INDEX, ceil_div, is_static, wide_dtype
@@ -28,6 +30,9 @@ class CudaSampler(Sampler):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self.column_dtype = self.x.dtype
+        # The tensor cores read TF32 fastest along the axis that is summed.
+        is_single = self.multiplies and self.column_groups == 1 and self.x.dtype == jnp.float32
+        self.transposes_cotangent = is_single and "kernel" in problem.wanted
         self.sorts = self.spec.reproducible and "x" in problem.wanted
 
     def _row_bytes(self) -> tuple[int, int]:
@@ -41,6 +46,8 @@ class CudaSampler(Sampler):
             # XLA's partitioner forgets which operands a call overwrites, so they are then copied.
             copies = 2 if self.problem.is_partitioned and self.is_backward else 1
             held += copies * entries * self.column_dtype.itemsize
+        if self.transposes_cotangent:
+            held += self.problem.result_shape[1] * self.x.dtype.itemsize
         if self.sorts:
             span_sums = (entries << self.grid.rank) * self.wide.itemsize // _SPAN
             held += samples * _SORT_BYTES_PER_SAMPLE + span_sums
@@ -59,7 +66,9 @@ class CudaSampler(Sampler):
         room = self.spec.budget
         if self.multiplies:
             room = room.after(room.for_split_sums().bytes + room.bytes // _ROWS_TO_A_STEP)
-        return min(most, room.count(held + sliced))
+        positions = self.problem.positions
+        is_whole = is_static(positions) and positions <= room.count(held)
+        return min(most, positions if is_whole else room.count(held + sliced))
 
     def column_rows(self, size: int) -> int:
         """XLA splits the kernel gradient's sum over the rows, and would pad a copy to do so."""
@@ -76,7 +85,7 @@ class CudaSampler(Sampler):
         self, name: str, tile: Tile, results: Mapping[str, Buffer], **operands: jax.Array | None
     ) -> Arrays:
         if tile.size == self.problem.operands["offsets"].shape[0]:
-            operands["x_total"] = None  # The only tile starts from zeros.
+            operands |= {"x_total": None, "start": None}  # The only tile starts from zeros.
         operands["origin"] = self.problem.origin
         return custom_call(
             f"jax_dcn_cuda_{name}_v1",
@@ -136,7 +145,11 @@ class CudaKernels(Compiled):
     platforms = ("cuda",)
 
     def takes(self, problem: Problem) -> bool:
+        if problem.spec.implementation in (None, "auto") and FusedLookup().takes(problem):
+            return False
         return is_static(problem.image_positions) and super().takes(problem)
 
     def run_pass(self, problem: Problem) -> Arrays:
+        if tensor_cores.takes(problem):
+            return {"result": tensor_cores.convolve(problem)}
         return tiled.run_pass(CudaSampler(problem))

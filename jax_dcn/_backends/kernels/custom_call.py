@@ -22,7 +22,7 @@ Buffer = tuple[tuple[int, ...], Any]  # A shape and a dtype.
 
 _CALLS = {
     "cpu": ("forward", "backward", "pool", "cubic"),
-    "cuda": ("sample", "backward", "cells", "gather", "pool", "cubic"),
+    "cuda": ("sample", "convolve", "backward", "cells", "gather", "pool", "cubic"),
 }
 TARGETS = tuple(f"jax_dcn_{on}_{name}_v1" for on, names in _CALLS.items() for name in names)
 

@@ -85,6 +85,11 @@ def _cards() -> list[jax.Device]:
         return []
 
 
+def has_tensor_cores() -> bool:
+    """Whether the cards are sm_80 or later. With none, a program is taken to be for such cards."""
+    return all(float(card.compute_capability) >= 8 for card in _cards())
+
+
 def _why_not_on_this_machine() -> str | None:
     module = importlib.import_module(_MODULES["cuda"][0])
     needed, found = module.cuda_versions()

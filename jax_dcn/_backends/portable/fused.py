@@ -44,6 +44,19 @@ class Fused(Backend):
         return {"result": sample(Table(problem), *_locate(problem)).reshape(problem.result_shape)}
 
 
+class FusedLookup(Fused):
+    """Nearest sampling of one channel on a GPU, whose time is that of reading the positions.
+
+    It beats the kernels, because XLA fuses it with whatever computes those positions.
+    """
+
+    platforms = ("cuda",)
+
+    def takes(self, problem: Problem) -> bool:
+        is_lookup = problem.spec.nearest and problem.operands["x"].shape[-1] == 1
+        return is_lookup and super().takes(problem)
+
+
 def _locate(problem: Problem) -> tuple[Located, jax.Array]:
     """Where the samples lie, and which have a NaN offset.
 
