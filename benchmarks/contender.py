@@ -1,6 +1,7 @@
 """What the benchmark needs of an implementation, and the ones that run on JAX."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -96,10 +97,12 @@ def attention(implementation: Any, dtype: str = "float32", **extra: Any) -> Cont
 
 
 def warp(implementation: Any, dtype: str = "float32", **extra: Any) -> Contender:
-    def function(x: jax.Array, offsets: jax.Array) -> jax.Array:
-        return jax_dcn.warp(x, offsets, implementation=implementation, **extra)
+    def prepare(workload: Warp, inputs: Inputs) -> Runner:
+        options: Any = {"interpolation": workload.interpolation, "implementation": implementation}
+        warp = functools.partial(jax_dcn.warp, **options, **extra)
+        return jax_runner(lambda x, offsets: warp(x, offsets), inputs, dtype)
 
-    return lambda workload, inputs: jax_runner(function, inputs, dtype)
+    return prepare
 
 
 def map_coordinates(dtype: str = "float32") -> Contender:

@@ -24,17 +24,26 @@ class Resampling:
     shape: tuple[int, ...]
     order: int
     mode: str = "constant"
+    channels: int | None = None  # A further last axis, which `vmap` goes over.
 
     @property
     def name(self) -> str:
-        return f"{'x'.join(map(str, self.shape))}, order {self.order}, {self.mode}"
+        mapped = f", vmap over {self.channels} channels" if self.channels else ""
+        return f"{'x'.join(map(str, self.shape))}, order {self.order}, {self.mode}{mapped}"
+
+    def shrunk(self) -> "Resampling":
+        return dataclasses.replace(self, shape=(4, 6, 5)[: len(self.shape)])
 
     def call(self, interpolate: Callable[..., Any], x: jax.Array, coordinates: Any) -> jax.Array:
-        return interpolate(x, coordinates, self.order, self.mode)
+        def one(array: jax.Array) -> jax.Array:
+            return interpolate(array, coordinates, self.order, self.mode)
+
+        return (jax.vmap(one, -1, -1) if self.channels else one)(x)
 
     def inputs(self) -> Inputs:
         random = np.random.default_rng(0)
-        x, cotangent = random.standard_normal((2, *self.shape), np.float32)
+        tail = (self.channels,) if self.channels else ()
+        x, cotangent = random.standard_normal((2, *self.shape, *tail), np.float32)
         moves = off_the_kinks(random.normal(0, 2, (len(self.shape), *self.shape)))
         at = (np.indices(self.shape) + moves).astype(np.float32)
         return {"x": x, "coordinates": at, "cotangent": cotangent}

@@ -26,6 +26,9 @@ class Lookup:
     queries: int | None  # Each looks at a random place. With None, each pixel looks near itself.
     window: int
 
+    def shrunk(self) -> "Lookup":
+        return dataclasses.replace(self, space=(4, 6), window=3)
+
     def inputs(self) -> Inputs:
         random = np.random.default_rng(0)
         centres = np.indices(self.space).reshape(2, -1).T[None]
@@ -71,7 +74,7 @@ def _contender(function: Callable[..., jax.Array]) -> Contender:
     )
 
 
-def _ours(implementation: Any) -> Contender:
+def ours(implementation: Any) -> Contender:
     return _contender(
         lambda x, queries, points, window: jax_dcn.correlate(
             x, queries, points, window=window, implementation=implementation
@@ -79,16 +82,19 @@ def _ours(implementation: Any) -> Contender:
     )
 
 
+ALL_PAIRS = _contender(_from_all_pairs)
+
+
 def _section(is_full_hd: bool = False) -> Section:
-    contenders = {name: _ours(name) for name in ("ffi", "jnp")}
-    contenders["all pairs"] = _contender(_from_all_pairs)
+    contenders = {name: ours(name) for name in ("ffi", "jnp")}
+    contenders["all pairs"] = ALL_PAIRS
     if is_full_hd:  # Its samples would take 11 GB for each corner.
         return [FULL_HD], contenders
     return LOOKUPS, contenders | {"samples": _contender(_from_samples)}
 
 
-def _gain(table: Table, ours: str) -> float:
-    gains = [min(r["all pairs"].train, r["samples"].train) / r[ours].train for r in table.values()]
+def _gain(table: Table, side: str) -> float:
+    gains = [min(r["all pairs"].train, r["samples"].train) / r[side].train for r in table.values()]
     return float(np.exp(np.log(gains).mean()))
 
 
@@ -102,7 +108,7 @@ def correlate() -> str:
     table = measure_on_cpu(_section, Method(rounds=2))
     large = measure_on_cpu(functools.partial(_section, True), Method(rounds=1))
     goals = [
-        (f"Training, the faster plain form / {ours}", _gain(table, ours), ">=", goal)
-        for ours, goal in (("ffi", 15), ("jnp", 2))
+        (f"Training, the faster plain form / {side}", _gain(table, side), ">=", goal)
+        for side, goal in (("ffi", 15), ("jnp", 2))
     ]
     return "\n\n".join([report.targets(goals), *map(report.times_and_memory, (table, large))])

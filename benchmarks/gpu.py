@@ -1,222 +1,199 @@
-"""Times the CUDA kernels beside the peers, and prints the tables in Markdown."""
+"""Times the CUDA kernels beside their peers by the card's clock, and prints Markdown.
+
+Several processes compile and check their cases at once. They then take turns on the card.
+"""
 
 import argparse
 import dataclasses
 import functools
-import importlib.util
-import itertools
+import importlib
 import math
+import multiprocessing
+import os
+import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from benchmarks import contender, peers, regions, report, workloads
-from benchmarks.contender import Contender
-from benchmarks.measure import Method, Table, mean_ratio
+from benchmarks import card_clock, gpu_cases, report
+from benchmarks.contender import Runner
+from benchmarks.gpu_cases import ON_TORCH, OURS, Case
+from benchmarks.measure import Figures, Method, Table, mean_ratio, ratios
 
-PRECISION = (
-    "Matrix precision: TF32 is JAX's default for float32, and PyTorch is allowed it too. In full "
-    "float32, JAX has `highest` and PyTorch has TF32 off. deformops' own kernels choose for "
-    "themselves. In half precision JAX's sides use bfloat16 with float32 offsets, and PyTorch's "
-    "float16."
+CALLS = 5
+METHOD = (
+    "Microseconds, forward / training: the sum of a call's kernels by the card's clock. Half "
+    "precision is bfloat16 with float32 offsets in JAX, and float16 in PyTorch. Float32 products "
+    "use TF32 on both sides."
 )
-TORCH_PEERS = {"torchvision": peers.torchvision, "deformops": peers.deformops}
-OPTIONAL = (*TORCH_PEERS, "grid_sample")
-BATCH = 64
+Row = tuple[str, str, dict[str, Figures]]  # A case's group, its name, and its figures.
 
 
-@dataclasses.dataclass(frozen=True)
-class Numbers:
-    name: str
-    dtype: str
-    precision: str
-    tolerance: float  # Between JAX's sides.
-
-    @property
-    def half(self) -> bool:
-        return self.dtype != "float32"
-
-    @property
-    def torch_dtype(self) -> str:
-        return "float16" if self.half else "float32"
-
-    def allowed(self, name: str, role: str) -> float:
-        if name not in OPTIONAL:
-            return self.tolerance
-        if not self.half:
-            return 5e-3
-        # Their float16 positions lose much of the fraction, and with it the side of each kink.
-        return 0.2 if role == "result" else math.inf
+def _chosen(arguments: argparse.Namespace) -> Iterator[Case]:
+    seen = set()
+    for case in gpu_cases.cases(*(("cuda_host", "cpu") if arguments.rehearse else ("ffi", "cuda"))):
+        contenders = {n: c for n, c in case.contenders.items() if re.search(arguments.sides, n)}
+        if not (contenders and re.search(arguments.cases, f"{case.group} {case.name}")):
+            continue
+        case = dataclasses.replace(case, contenders=contenders)
+        if not arguments.rehearse:
+            yield case
+        elif case.group != "model" and (kind := (case.group, type(case.workload))) not in seen:
+            seen.add(kind)
+            yield dataclasses.replace(case, workload=case.workload.shrunk())
 
 
-FULL = Numbers("full float32", "float32", "highest", 1e-4)
-TF32 = Numbers("float32 with TF32 products", "float32", "default", 5e-3)
-HALF = Numbers("bfloat16", "bfloat16", "default", 3e-2)
+def _timed(runners: dict[str, Runner], profile: bool) -> tuple[dict[str, Figures], str]:
+    """The figures, and a line that gives them."""
 
+    def waiting(runner: Runner, function: Callable[[], Any]) -> Callable[[], Any]:
+        return lambda: runner.wait(function())
 
-NUMBERS = {"bfloat16": HALF, "tf32": TF32, "float32": FULL}
-
-
-@dataclasses.dataclass(frozen=True)
-class Section:
-    title: str
-    shapes: Sequence[Any]
-    contenders: dict[str, Contender]
-
-
-@dataclasses.dataclass(frozen=True)
-class Bench:
-    numbers: Numbers
-    rehearse: bool
-
-    @property
-    def kernels(self) -> str:
-        return "cuda_host" if self.rehearse else "ffi"
-
-    @property
-    def torch_device(self) -> str:
-        return "cpu" if self.rehearse else "cuda"
-
-    def ours(self, implementation: str | None = None, **options: object) -> Contender:
-        dtype, precision = self.numbers.dtype, self.numbers.precision
-        return contender.ours(implementation or self.kernels, dtype, precision=precision, **options)
-
-    def shapes(self, section: Section) -> Sequence[Any]:
-        return [section.shapes[0].shrunk()] if self.rehearse else section.shapes
-
-    def run(self, section: Section) -> Table:
-        method = Method(
-            tolerance=self.numbers.allowed,
-            seconds=0 if self.rehearse else 0.03,
-            calls=2 if self.rehearse else 10,
-            on_device=True,
-            optional=OPTIONAL,
-        )
-        return method.measure(self.shapes(section), section.contenders)
-
-
-def _has(package: str) -> bool:
-    """Imports it now, because the threads that prepare the contenders would race to."""
-    return bool(importlib.util.find_spec(package) and importlib.import_module(package))
-
-
-def _on_jax(bench: Bench, ours: Callable[..., Contender]) -> dict[str, Contender]:
-    return {
-        "CUDA": ours(bench.kernels),
-        "reproducible": ours(bench.kernels, reproducible=True),
-        "jnp": ours("jnp"),
+    functions = {
+        f"{name}: {mode}": waiting(runner, getattr(runner, mode))
+        for name, runner in runners.items()
+        for mode in ("forward", "train")
     }
+    kernels = card_clock.kernel_times(functions, CALLS)
+    figures, parts = {}, []
+    for name, runner in runners.items():
+        passes = [kernels[f"{name}: {mode}"] for mode in ("forward", "train")]
+        times = [sum(some.values()) or math.nan for some in passes]
+        memory = runner.device_bytes() / 2**20 if runner.device_bytes else math.nan
+        figures[name] = Figures(times[0], times[1], memory)
+        texts = [f"{time:.0f}" for time in times]
+        if profile and name == OURS:
+            for i, some in enumerate(passes):
+                shares = (f"{n} {t:.0f}" for n, t in some.items() if t >= times[i] / 100)
+                texts[i] += f" ({', '.join(shares)})"
+        parts.append(f"{name} {' / '.join(texts)}")
+    return figures, "; ".join(parts)
 
 
-def _layers(bench: Bench) -> Section:
-    numbers, contenders = bench.numbers, _on_jax(bench, bench.ours)
-    contenders["cuDNN"] = contender.plain(numbers.dtype, numbers.precision)
-    for name in filter(_has, TORCH_PEERS):
-        importlib.import_module("torch").backends.cuda.matmul.allow_tf32 = numbers == TF32
-        contenders[name] = TORCH_PEERS[name](numbers.torch_dtype, bench.torch_device)
-    return Section("Layers", workloads.LAYERS, contenders)
+def _sweep(runner: Runner, settings: Sequence[str], kernels: Any) -> Iterator[str]:
+    for setting in settings:
+        pairs = (pair.split("=") for pair in setting.split(","))
+        kernels.override_shapes({name: int(value) for name, value in pairs})
+        yield f"  - {setting}: {_timed({OURS: runner}, profile=True)[1]}"
+    kernels.override_shapes({})
 
 
-def _aggregation(bench: Bench) -> Section:
-    contenders = _on_jax(bench, bench.ours)
-    contenders["cuDNN, 7x7 depthwise"] = contender.plain(bench.numbers.dtype)
-    return Section("Aggregation", workloads.aggregations(BATCH, 16), contenders)
+def _release_memory() -> None:
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
 
 
-def _sampling(
-    bench: Bench, ours: Callable[..., Contender], in_torch: Callable[[str, str], Contender]
-) -> dict[str, Contender]:
-    contenders = _on_jax(bench, functools.partial(ours, dtype=bench.numbers.dtype))
-    if _has("torch"):
-        contenders["grid_sample"] = in_torch(bench.numbers.torch_dtype, bench.torch_device)
-    return contenders
+def _work(arguments: argparse.Namespace, share: int, barrier: Any, card: Any) -> list[Row]:
+    try:
+        if arguments.rehearse:
+            importlib.import_module("tests.native").install()
+        prepared = []
+        for case in list(_chosen(arguments))[share :: barrier.parties]:
+            if not set(case.contenders).isdisjoint(ON_TORCH):
+                importlib.import_module("torch").backends.cuda.matmul.allow_tf32 = True
+            method = Method(tolerance=case.allowed_error, optional=ON_TORCH)
+            prepared.append((case, method.checked(case.workload, case.contenders)))
+            _release_memory()
+    finally:
+        barrier.wait()
+    rows = []
+    with card:
+        for case, runners in prepared:
+            figures, line = _timed(runners, arguments.profile)
+            lines = [f"- {case.name}: {line}"]
+            if arguments.sweep and OURS in runners:
+                if arguments.rehearse:
+                    kernels = importlib.import_module("tests.native").load("_cuda_host")
+                else:
+                    kernels = importlib.import_module("jax_dcn._cuda_kernels")
+                lines += _sweep(runners[OURS], arguments.sweep, kernels)
+            print("\n".join(lines), flush=True)
+            rows.append((case.group, case.name, figures))
+            _release_memory()
+    return rows
 
 
-def _attention(bench: Bench) -> Section:
-    contenders = _sampling(bench, contender.attention, peers.attention)
-    return Section("Attention", workloads.ATTENTION, contenders)
+def targets(groups: dict[str, Table]) -> str:
+    """Those of an H100. All but the worst ratios are geometric means."""
 
+    def worst(over: str, field: str, *names: str) -> float:
+        rows = {name: row for group in names for name, row in groups.get(group, {}).items()}
+        both = {name: row for name, row in rows.items() if {over, OURS} <= set(row)}
+        return min(ratios(both, over, OURS, field), default=math.nan)
 
-def _warp(bench: Bench) -> Section:
-    contenders = _sampling(bench, contender.warp, peers.warp)
-    contenders["map_coordinates"] = contender.map_coordinates(bench.numbers.dtype)
-    return Section("Warp", workloads.WARPS, contenders)
+    def against_all(field: str, group: str, others: Callable[[str], bool]) -> float:
+        names = {name for row in groups.get(group, {}).values() for name in row if others(name)}
+        return min((worst(name, field, group) for name in names), default=math.nan)
 
-
-def _roi_align(bench: Bench) -> Section | None:
-    if bench.numbers.half:
-        return None
-    contenders = {"CUDA": regions.ours(bench.kernels), "jnp": regions.ours("jnp")}
-    if _has("torchvision"):
-        contenders["torchvision"] = regions.torchvision(bench.torch_device)
-    return Section("RoIAlign", (*regions.ADAPTIVE, regions.FIXED, regions.PYRAMID), contenders)
-
-
-def _blocks(bench: Bench) -> Section:
-    dtype, precision = bench.numbers.dtype, bench.numbers.precision
-    contenders = {
-        "CUDA": contender.block(bench.kernels, dtype, precision=precision),
-        "jnp": contender.block("jnp", dtype, precision=precision),
-        "CUDA, its parts alone": contender.block_parts(bench.kernels, dtype, precision),
-    }
-    return Section("DCNv4 blocks", workloads.aggregations(BATCH, 16), contenders)
-
-
-SECTIONS: dict[str, Callable[[Bench], Section | None]] = {
-    "layers": _layers,
-    "aggregation": _aggregation,
-    "attention": _attention,
-    "warp": _warp,
-    "roi_align": _roi_align,
-    "blocks": _blocks,
-}
-
-
-def chosen(description: str | None) -> Iterator[tuple[Bench, Section]]:
-    """The sections that the command line asks for, in each kind of numbers."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--rehearse", action="store_true", help="tiny shapes, on the host build")
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS)[:-1])
-    parser.add_argument("--numbers", nargs="+", choices=NUMBERS, default=["bfloat16", "tf32"])
-    arguments = parser.parse_args()
-    if arguments.rehearse:
-        importlib.import_module("tests.native").install()
-    for name, numbers in itertools.product(arguments.only, arguments.numbers):
-        bench = Bench(NUMBERS[numbers], arguments.rehearse)
-        if section := SECTIONS[name](bench):
-            yield bench, section
-
-
-def _targets(table: Table, numbers: Numbers) -> str:
-    return report.targets(
-        (f"{title}, {over} / {under}", mean_ratio(table, over, under, field), sign, goal)
-        for title, field, over, under, sign, goal in (
-            ("Training", "train", "torchvision", "CUDA", ">=", 5 if numbers.half else 3),
-            ("Memory", "memory", "CUDA", "torchvision", "<=", 0.5),
-            ("Forward", "forward", "CUDA", "cuDNN", "<=", 2),
-            ("Training", "train", "reproducible", "CUDA", "<=", 1.5),
+    large, goals = groups.get("large") or {"": {}}, []
+    for index, (title, field) in enumerate((("Forward", "forward"), ("Training", "train"))):
+        mean = functools.partial(mean_ratio, large, field=field)
+        rows = (
+            ("large layers, torchvision / ours", mean("torchvision", OURS), ">=", (4.4, 11)),
+            ("large layers, ours / cuDNN", mean(OURS, "cuDNN"), "<=", (3.3, 4.8)),
+            (
+                "ResNet-50, PyTorch / ours",
+                against_all(field, "model", ON_TORCH.__contains__),
+                ">=",
+                (1.7, 2.8),
+            ),
+            (
+                "worst layer, jnp / ours",
+                worst("jnp", field, "large", "small", "other"),
+                ">=",
+                (1, 2),
+            ),
+            (
+                "worst sampling, best peer / ours",
+                against_all(field, "sampling", OURS.__ne__),
+                ">=",
+                (1, 1),
+            ),
         )
-    )
-
-
-def _ratios(table: Table, names: Sequence[str]) -> str:
-    fields = ("forward", "train", "memory")
-    rows = [
-        [name, *(report.number(mean_ratio(table, name, "CUDA", field)) for field in fields)]
-        for name in names
-        if name != "CUDA"
-    ]
-    return report.markdown(["Over CUDA", "Forward", "Training", "Memory"], rows)
+        goals += [
+            (f"{title}, {name}", value, sign, goal[index]) for name, value, sign, goal in rows
+        ]
+    return report.targets(goals)
 
 
 def main() -> None:
-    print(f"{PRECISION} The targets are for an H100. Ratios are geometric means.\n")
-    for bench, section in chosen(__doc__):
-        print(f"### {section.title} in {bench.numbers.name}\n")
-        table = bench.run(section)
-        if "cuDNN" in section.contenders:
-            print(f"{_targets(table, bench.numbers)}\n")
-        print(f"{_ratios(table, list(section.contenders))}\n\n{report.times(table)}\n")
-        print(f"Peak memory of training, MiB:\n\n{report.figures(table, 'memory')}\n", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", default="", help="a pattern for a case's group and name")
+    parser.add_argument("--sides", default="", help="a pattern for the contenders' names")
+    parser.add_argument("--profile", action="store_true", help="give each of our calls' kernels")
+    parser.add_argument(
+        "--sweep", nargs="+", help="further values for xla_ffi/cuda/shapes.cuh, as a=1 or a=1,b=2"
+    )
+    parser.add_argument(
+        "--processes", type=int, default=4, help="each needs about 5 GB of the card"
+    )
+    parser.add_argument("--rehearse", action="store_true", help="tiny shapes, on the host build")
+    arguments = parser.parse_args()
+    # Each process then holds only what it is using. The card's clock does not see allocations.
+    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
+    if arguments.sweep:  # A command buffer would replay its first launches.
+        os.environ["XLA_FLAGS"] = (
+            f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer="
+        )
+    if not (count := min(arguments.processes, len(list(_chosen(arguments))))):
+        parser.error("no case matches --cases and --sides")
+    print(f"{METHOD}\n", flush=True)
+    context = multiprocessing.get_context("spawn")
+    groups: dict[str, Table] = {}
+    with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
+        work = functools.partial(
+            _work, arguments, barrier=manager.Barrier(count), card=manager.Lock()
+        )
+        for rows in pool.map(work, range(count)):
+            for group, name, figures in rows:
+                groups.setdefault(group, {}).setdefault(name, {}).update(figures)
+    print(f"\n{targets(groups)}\n")
+    for group, table in groups.items():
+        table = dict(sorted(table.items()))
+        print(f"### {group.capitalize()}\n\n{report.figures(table, 'forward', 'train')}\n")
+        if group in ("large", "small"):
+            print(f"Peak memory of training, MiB:\n\n{report.figures(table, 'memory')}\n")
 
 
 if __name__ == "__main__":

@@ -5,14 +5,17 @@ It never touches the card itself, and so leaves its memory to the stages.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import importlib.util
 import os
 import shlex
 import shutil
+import signal
 import site
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -20,12 +23,9 @@ from benchmarks import report
 
 ROOT = Path(__file__).parent.parent
 DEFAULT_STAGES = ("build", "check", "suite", "sanitize", "time")
-STAGES = (*DEFAULT_STAGES, "thorough", "profile", "sweep")
-TABLES = {
-    "time": "benchmarks.gpu",
-    "profile": "benchmarks.gpu_profile",
-    "sweep": "benchmarks.gpu_sweep",
-}
+STAGES = (*DEFAULT_STAGES, "thorough")
+STALLED_SECONDS = 600  # A step that prints nothing for this long is stopped.
+_MIB_TO_A_PROCESS = 5500  # Of the card's memory, in the benchmark.
 # tests/conftest.py marks every test that takes the `implementation` fixture as numerical.
 TESTS = {
     "suite": "numerical and not (large or thorough)",
@@ -36,6 +36,12 @@ SMALL_CASES = (
     "tests/backends/test_values.py::test_operators_and_ranks",
     "tests/backends/test_reproducible.py::test_the_same_bits_in_every_order",
     # Here each buffer is an allocation of its own, where XLA packs temporaries into one.
+    "tests/backends/test_handlers.py::test_version_1_keeps_its_meaning",
+)
+# These reach every kernel that uses shared memory.
+RACY_CASES = (
+    "tests/backends/test_gpu_kernels.py::test_tensor_cores_keep_nan_to_the_positions_that_read_it",
+    "tests/backends/test_gpu_kernels.py::test_a_cotangent_that_is_not_finite_reaches_only_its_own_corners",
     "tests/backends/test_handlers.py::test_version_1_keeps_its_meaning",
 )
 BUILDS_FOR_HOST = "from tests import native; native.build()"
@@ -55,6 +61,7 @@ class Card:
     name: str
     architecture: str
     driver: str
+    mebibytes: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +111,8 @@ NEEDS = (
             "skimage": "scikit-image",
         }.items()
     ),
-    Need("tabulate", tuple(TABLES), "tabulate"),
+    Need("tabulate", ("time",), "tabulate"),
+    Need("optax", ("time",), "optax"),
 )
 CUDA_NEEDS = (
     Need("jax_plugins", STAGES, "jax[cuda13]"),
@@ -145,12 +153,14 @@ def _output_of(program: str, *arguments: str) -> str:
 
 
 def find_card() -> Card:
-    query = "--query-gpu=name,compute_cap,driver_version"
-    lines = _output_of("nvidia-smi", query, "--format=csv,noheader").splitlines()
-    if not lines or lines[0].count(", ") < 2:
+    query = "--query-gpu=name,compute_cap,driver_version,memory.total"
+    lines = _output_of("nvidia-smi", query, "--format=csv,noheader,nounits").splitlines()
+    if not lines or lines[0].count(", ") < 3:
         raise SystemExit("gpu-check: no CUDA GPU found (nvidia-smi lists none).")
-    name, capability, driver = lines[0].rsplit(", ", 2)
-    return Card(name, capability.replace(".", ""), driver)
+    name, capability, driver, memory = lines[0].rsplit(", ", 3)
+    # A card that shares the host's memory reports none.
+    mebibytes = int(memory) if memory.isdigit() else 0
+    return Card(name, capability.replace(".", ""), driver, mebibytes)
 
 
 def _pytest(kernels: str, *arguments: str) -> list[str]:
@@ -183,22 +193,48 @@ def steps(stage: str, card: Card, rehearse: bool) -> list[Step]:
         # XLA's own allocator would hide the ends of buffers in one large block.
         separate = untuned | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
         options = ["--error-exitcode=1", "--report-api-errors=no", "--kernel-name=kns=jax_dcn"]
-        tool = [] if rehearse else ["compute-sanitizer", "--tool=memcheck", *options]
-        return [Step([*tool, *_pytest(kernels, "-m", "numerical", *SMALL_CASES)], separate)]
-    return [Step([python, "-m", TABLES[stage], *(["--rehearse"] if rehearse else [])])]
+        # XLA's compiler hangs if the sanitizer follows it into the programs that it starts.
+        options.append("--target-processes=application-only")
+        return [
+            Step(
+                ["compute-sanitizer", f"--tool={tool}", *options] * (not rehearse)
+                + _pytest(kernels, "-m", "numerical", *cases),
+                separate,
+            )
+            for tool, cases in (("memcheck", SMALL_CASES + RACY_CASES), ("racecheck", RACY_CASES))
+        ]
+    processes = max(1, min(os.cpu_count() or 1, card.mebibytes // _MIB_TO_A_PROCESS))
+    command = [python, "-m", "benchmarks.gpu", "--profile", f"--processes={processes}"]
+    return [Step(command + ["--rehearse"] * rehearse)]
 
 
 def _run(step: Step) -> tuple[bool, list[str]]:
     """Shows the output as it comes, in case the whole check is cut short, and returns it too."""
     environment = {**os.environ, "PATH": _path(), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    environment |= step.environment
+    environment |= {"PYTHONUNBUFFERED": "1", **step.environment}
     lines = []
     with subprocess.Popen(
-        step.command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True
+        step.command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, process_group=0
     ) as process:
-        for line in process.stdout or ():
-            print(line, end="", flush=True)
-            lines.append(line)
+
+        def stop() -> None:
+            """The step's own children go too, since they would keep its pipe open."""
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+        try:
+            while process.stdout:
+                (watchdog := threading.Timer(STALLED_SECONDS, stop)).start()
+                line = process.stdout.readline()
+                watchdog.cancel()
+                if not line:
+                    break
+                print(line, end="", flush=True)
+                lines.append(line)
+            process.wait()
+        finally:
+            watchdog.cancel()
+            stop()
     return process.returncode == 0, lines
 
 
@@ -208,7 +244,7 @@ def run_stage(stage: str, card: Card, rehearse: bool) -> tuple[bool, str]:
     for step in steps(stage, card, rehearse):
         passed, lines = _run(step)
         tail = "".join(lines[-3 if passed else -80 :])
-        printed.append("".join(lines) if stage in (*TABLES, "check") else f"```text\n{tail}```")
+        printed.append("".join(lines) if stage in ("check", "time") else f"```text\n{tail}```")
         if not passed:
             break
     verdict = f"{'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s"
@@ -217,7 +253,7 @@ def run_stage(stage: str, card: Card, rehearse: bool) -> tuple[bool, str]:
 
 def write_report(folder: Path, card: Card) -> Path:
     """From the latest run of each stage."""
-    packages = report.versions("jax", "jaxlib", "torch", "torchvision", "deformops")
+    packages = report.versions("jax", "jaxlib", "torch", "torchvision")
     nvcc = [line for line in _output_of("nvcc", "--version").splitlines() if "release" in line]
     sections = [
         f"# jax_dcn on {card.name}",
@@ -231,6 +267,9 @@ def write_report(folder: Path, card: Card) -> Path:
 
 
 def main() -> None:
+    signal.signal(
+        signal.SIGTERM, signal.default_int_handler
+    )  # So that the running step is stopped.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "stages", nargs="*", help=f"any of {', '.join(STAGES)}, report; by default those up to time"
@@ -246,7 +285,9 @@ def main() -> None:
         raise SystemExit(subprocess.run(listing, cwd=ROOT).returncode)
     rehearse = arguments.rehearse
     card = (
-        Card("the host build (a rehearsal, not a GPU)", "90", "none") if rehearse else find_card()
+        Card("the host build (a rehearsal, not a GPU)", "90", "none", 0)
+        if rehearse
+        else find_card()
     )
     chosen = [stage for stage in STAGES if stage in (arguments.stages or DEFAULT_STAGES)]
     require(NEEDS if rehearse else NEEDS + CUDA_NEEDS, chosen)

@@ -13,7 +13,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 from unittest import mock
@@ -38,7 +38,7 @@ class Measurable(Protocol):
 
 @dataclasses.dataclass
 class Figures:
-    """Milliseconds and MiB. NaN where there is none."""
+    """Milliseconds, or microseconds on a card, and MiB. NaN where there is none."""
 
     forward: float = math.nan
     train: float = math.nan
@@ -46,7 +46,6 @@ class Figures:
 
 
 Table = dict[str, dict[str, Figures]]  # By workload, then by contender.
-Prepared = Mapping[str, Callable[[], Runner | None]]  # By contender.
 Section = tuple[Sequence[Measurable], Mapping[str, Contender]]
 
 
@@ -84,18 +83,8 @@ def check_agreement(
             raise ValueError(f"{label} disagrees on {name}: the relative error is {error:.1e}")
 
 
-def _prepare(shape: Measurable, contenders: Mapping[str, Contender]) -> Prepared:
-    inputs = shape.inputs()
-    return {name: functools.partial(make, shape, inputs) for name, make in contenders.items()}
-
-
-def _time(runner: Runner, function: Callable[[], Any], seconds: float, calls: int) -> float:
-    def several() -> None:
-        for _ in range(calls - 1):
-            function()
-        runner.wait(function())
-
-    return best_milliseconds(several, seconds) / calls
+def _time(runner: Runner, function: Callable[[], Any], seconds: float) -> float:
+    return best_milliseconds(lambda: runner.wait(function()), seconds)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,30 +93,19 @@ class Method:
     tolerance: Callable[[str, str], float] = lambda contender, array: 1e-4
     seconds: float = 0.2  # For each contender, mode and round.
     rounds: int = ROUNDS
-    # On a GPU, calls are queued several at a time, so that waiting for the host is not timed.
-    calls: int = 1
-    on_device: bool = False
     optional: tuple[str, ...] = ()  # Contenders that are left out if they fail or disagree.
 
     def measure(
         self, workloads: Iterable[Measurable], contenders: Mapping[str, Contender]
     ) -> Table:
         """The first contender is the one that the others must agree with."""
-        if not self.on_device:
-            return {s.name: self._side_by_side(s, _prepare(s, contenders)) for s in workloads}
-        # Compiling takes most of a GPU's run, so it is done on all cores, before any timing.
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            started = {
-                shape: {n: pool.submit(p).result for n, p in _prepare(shape, contenders).items()}
-                for shape in workloads
-            }
-        return {shape.name: self._side_by_side(shape, made) for shape, made in started.items()}
+        return {shape.name: self._side_by_side(shape, contenders) for shape in workloads}
 
-    def _checked(self, shape: Measurable, prepared: Prepared) -> dict[str, Runner]:
-        runners, reference = {}, None
-        for name, prepare in prepared.items():
+    def checked(self, shape: Measurable, contenders: Mapping[str, Contender]) -> dict[str, Runner]:
+        runners, reference, inputs = {}, None, shape.inputs()
+        for name, prepare in contenders.items():
             try:
-                if (runner := prepare()) is None:
+                if (runner := prepare(shape, inputs)) is None:
                     continue
                 found = runner.step()
                 if runner.results:
@@ -142,19 +120,19 @@ class Method:
                 print(f"{name} is left out of {shape.name}: {str(error).strip()[:200]}\n")
         return runners
 
-    def _side_by_side(self, shape: Measurable, prepared: Prepared) -> dict[str, Figures]:
+    def _side_by_side(
+        self, shape: Measurable, contenders: Mapping[str, Contender]
+    ) -> dict[str, Figures]:
         print(f"Measuring {shape.name}", file=sys.stderr, flush=True)
-        runners = self._checked(shape, prepared)
+        runners = self.checked(shape, contenders)
         figures = {name: Figures() for name in runners}
         # In rounds, so that a slow spell of the machine does not fall on one contender.
         for _, (name, runner) in itertools.product(range(self.rounds), runners.items()):
             time.sleep(self.seconds / 3)  # The previous library's threads may still be spinning.
             for mode in ("forward", "train"):
                 if function := getattr(runner, mode):
-                    found = _time(runner, function, self.seconds, self.calls)
+                    found = _time(runner, function, self.seconds)
                     setattr(figures[name], mode, np.fmin(getattr(figures[name], mode), found))
-            if self.on_device and runner.device_bytes:
-                figures[name].memory = runner.device_bytes() / 2**20
         return figures
 
 

@@ -98,23 +98,19 @@ def _runner_in_layout(
     return Runner(forward, train, results, memory, waiter(device))
 
 
-def _torchvision_like(module: str, layout: str, dtype: str, device: str) -> Contender:
+def torchvision(dtype: str = "float32", device: str = "cpu") -> Contender:
     def prepare(workload: Workload, inputs: Inputs) -> Runner | None:
         if workload.rank != 2 or not workload.features:
             return None
-        convolve = importlib.import_module(module).deform_conv2d
+        convolve = importlib.import_module("torchvision.ops").deform_conv2d
         options = {"stride": (workload.stride,) * 2, "padding": (workload.size // 2,) * 2}
 
         def function(x: Any, offsets: Any, kernel: Any, mask: Any) -> Any:
             return convolve(x, offsets, kernel, mask=mask, **options)
 
-        return _torch_runner(function, inputs, dtype, device, layout)
+        return _torch_runner(function, inputs, dtype, device, "contiguous_format")
 
     return prepare
-
-
-def torchvision(dtype: str = "float32", device: str = "cpu") -> Contender:
-    return _torchvision_like("torchvision.ops", "contiguous_format", dtype, device)
 
 
 def onednn(dtype: str = "float32") -> Contender:
@@ -134,10 +130,6 @@ def onednn(dtype: str = "float32") -> Contender:
         return dataclasses.replace(runner, results=None)
 
     return prepare
-
-
-def deformops(dtype: str, device: str) -> Contender:
-    return _torchvision_like("deformops.integrations.torchvision", "channels_last", dtype, device)
 
 
 def grid_sample(workload: Workload, inputs: Inputs) -> Runner:

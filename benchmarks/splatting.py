@@ -39,7 +39,7 @@ def _corners(xp: Any, workload: Warp, flow: Any) -> Iterator[tuple[Any, Any]]:
         yield row.reshape(-1), weight.reshape(-1, 1)  # type: ignore[attr-defined]
 
 
-def _at_add(workload: Warp, inputs: Inputs) -> Runner:
+def at_add(workload: Warp, inputs: Inputs) -> Runner:
     def function(x: jax.Array, offsets: jax.Array) -> jax.Array:
         rows = x.reshape(-1, workload.channels)
         total = jnp.zeros_like(rows)
@@ -77,7 +77,7 @@ def splat() -> str:
     """`splat`, beside the sum written with PyTorch's `index_add_` and with JAX's `.at[].add`."""
     sides = {name: ours(name) for name in ("ffi", "jnp")}
     table = Method().measure(
-        workloads.WARPS, sides | {"index_add_": _index_add, ".at[].add": _at_add}
+        workloads.WARPS, sides | {"index_add_": _index_add, ".at[].add": at_add}
     )
     goals = [
         (f"Training, {peer} / {name}", mean_ratio(table, peer, name, "train"), ">=", goal)

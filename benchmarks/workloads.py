@@ -5,6 +5,8 @@ import math
 
 import numpy as np
 
+from jax_dcn._static.spec import Interpolation
+
 Inputs = dict[str, np.ndarray]
 
 
@@ -28,6 +30,7 @@ class Workload:
     offset_groups: int = 1
     feature_groups: int = 1
     stride: int = 1
+    deviation: float | None = 2  # Of the offsets, in pixels. With None, all samples share a cell.
 
     @property
     def rank(self) -> int:
@@ -55,7 +58,11 @@ class Workload:
             return random.standard_normal(shape, np.float32)
 
         samples = (self.batch, *self.out, self.offset_groups, self.size**self.rank)
-        offsets = off_the_kinks(2 * normal(*samples, self.rank))
+        offsets = off_the_kinks((self.deviation or 1) * normal(*samples, self.rank))
+        if self.deviation is None:
+            outputs = np.moveaxis(np.indices(self.out), 0, -1)[..., None, None, :]
+            taps = np.indices([self.size] * self.rank).reshape(self.rank, -1).T
+            offsets = 2 + offsets % 1 - (self.stride * outputs + taps - self.size // 2)
         arrays = {
             "x": normal(self.batch, *self.space, self.channels),
             "offsets": offsets,
@@ -108,10 +115,13 @@ class Warp:
     batch: int
     space: tuple[int, ...]
     channels: int
+    interpolation: Interpolation = "linear"
+    label: str = ""
 
     @property
     def name(self) -> str:
-        return "x".join(map(str, (self.batch, *self.space, self.channels)))
+        shape = "x".join(map(str, (self.batch, *self.space, self.channels)))
+        return self.label + shape + f", {self.interpolation}" * (self.interpolation != "linear")
 
     def shrunk(self) -> "Warp":
         return dataclasses.replace(self, space=(4, 6, 5)[: len(self.space)])
@@ -138,6 +148,20 @@ LAYERS = (
     Workload("edvr", 5, (64, 64), 64, 64, offset_groups=8),
     Workload("basicvsr_pp", 1, (90, 160), 128, 64, offset_groups=16),
     Workload("birefnet", 1, (64, 64), 64, 256, size=7),
+)
+
+# These fill a large GPU.
+LARGE_LAYERS = (
+    Workload("c3_batch16", 16, (100, 168), 128, 128),
+    Workload("c4_batch16", 16, (50, 84), 256, 256),
+    Workload("c5_batch16", 16, (25, 42), 512, 512),
+    Workload("centernet_batch32", 32, (128, 128), 64, 64),
+    Workload("edvr_batch32", 32, (64, 64), 64, 64, offset_groups=8),
+)
+
+AWKWARD = (
+    Workload("groups_of_10", 8, (96, 96), 60, 60, offset_groups=6),
+    Workload("stem", 8, (224, 224), 3, 64),
 )
 
 EXTRAS = (

@@ -19,6 +19,8 @@ def _later_suite(implementation, topic, is_thorough):
     if topic in ("sharding", "memory"):
         is_repeated = (implementation, topic) == ("cuda_host", "sharding")
         return "thorough" if is_thorough or is_repeated else "slow"
+    if topic == "gpu_kernels":
+        return "slow"
     if is_thorough:  # The kernels' programs compile quickly, so CI can afford all of their cases.
         return "thorough" if implementation == "jnp" else "slow"
     # `make test` covers these topics on the CPU kernels.
@@ -49,6 +51,8 @@ def _implementations(config):
 
 def pytest_configure(config):
     jax.config.update("jax_disable_most_optimizations", config.getoption("unoptimised"))
+    if config.getoption("collectonly"):  # Listing the tests needs no kernels.
+        return
     is_built = "PYTEST_XDIST_WORKER" in os.environ or "JAX_DCN_TEST_BUILD" in os.environ
     if not is_built and (native.SANITIZE or "cuda_host" in _implementations(config)):
         native.build()
@@ -74,7 +78,14 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    def is_for_others(item):
+        only = item.get_closest_marker("only")
+        takes_one = "implementation" in item.fixturenames
+        return takes_one and only and set(only.args).isdisjoint(_implementations(config))
+
+    # Pytest would report these as skipped, for their empty set of parameters.
+    items[:] = [item for item in items if not is_for_others(item)]
     for item in items:
         if "implementation" in item.fixturenames:
             item.add_marker("numerical")

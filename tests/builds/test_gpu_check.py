@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import gpu_check, gpu_sweep, measure
+from benchmarks import gpu, gpu_check, measure
 from tests.native import ROOT
 
 
@@ -31,7 +31,7 @@ def bare_python(tmp_path):
 def nvidia_smi(tmp_path):
     program = tmp_path / "nvidia-smi"
     program.write_text(
-        "#!/bin/sh\necho 'NVIDIA H100 80GB HBM3, 9.0, 580.1'\necho 'Other, 8.0, 580.1'"
+        "#!/bin/sh\necho 'NVIDIA H100 80GB HBM3, 9.0, 580.1, 81559'\necho 'Other, 8.0, 580.1, 99'"
     )
     program.chmod(0o755)
     return str(tmp_path)
@@ -49,13 +49,13 @@ def test_lists_all_that_is_missing_and_how_to_install_it(bare_python, nvidia_smi
     for need in (*gpu_check.NEEDS, *gpu_check.CUDA_NEEDS):
         assert f"  {need.name} (" in done.stderr
     assert "apt-get install g++ make" in done.stderr
-    done = check("sweep", python=bare_python, PATH=nvidia_smi)
-    assert done.stderr.endswith(f"{bare_python} -m pip install 'jax[cuda13]' tabulate\n")
+    done = check("check", python=bare_python, PATH=nvidia_smi)
+    assert done.stderr.endswith(f"{bare_python} -m pip install 'jax[cuda13]'\n")
 
 
 def test_reads_the_card_from_nvidia_smi(nvidia_smi, monkeypatch):
     monkeypatch.setenv("PATH", nvidia_smi)
-    assert gpu_check.find_card() == gpu_check.Card("NVIDIA H100 80GB HBM3", "90", "580.1")
+    assert gpu_check.find_card() == gpu_check.Card("NVIDIA H100 80GB HBM3", "90", "580.1", 81559)
 
 
 def test_a_failed_stage_fails_the_check_and_is_reported(tmp_path):
@@ -70,25 +70,41 @@ def test_a_failed_stage_fails_the_check_and_is_reported(tmp_path):
 
 
 @pytest.mark.slow
-def test_lists_the_tests_that_take_an_implementation_with_no_card():
-    done = check("--list")
+def test_lists_the_tests_that_take_an_implementation_with_no_card_and_no_kernels(tmp_path):
+    (tmp_path / "unbuilt.py").write_text("import sys; sys.modules['jax_dcn._cpu_kernels'] = None")
+    done = check("--list", PYTHONPATH=str(tmp_path), PYTEST_PLUGINS="unbuilt")
     assert done.returncode == 0, done.stdout + done.stderr
     ids = [line for line in done.stdout.splitlines() if "::" in line]
     files = {Path(one.partition("::")[0]) for one in ids}
     assert {f"tests/backends/test_{name}.py" for name in ("splat", "values")} <= set(
         map(str, files)
     )
-    assert not any("jnp" in one.partition("[")[2] for one in ids)
+    assert not any(name in one.partition("[")[2] for one in ids for name in ("jnp", "NOTSET"))
     assert "onnx" not in {file.parent.name for file in files}
 
 
-def test_a_sweep_names_the_fastest_setting():
-    times = {"default": (2, 8), "narrow": (1, 16), "wide": (4, 4)}
-    row = {name: measure.Figures(*pair) for name, pair in times.items()}
-    assert gpu_sweep.winners({"layer": row}) == (
-        "Fastest forward: narrow, 0.50 of the default's time. "
-        "Fastest train: wide, 0.50 of the default's time."
-    )
+def test_a_step_that_stalls_is_stopped_with_its_children(monkeypatch):
+    monkeypatch.setattr(gpu_check, "STALLED_SECONDS", 0.2)
+    step = gpu_check.Step(["sh", "-c", "echo first; sleep 100 & sleep 100"])
+    assert gpu_check._run(step) == (False, ["first\n"])
+
+
+def test_targets_are_judged_by_means_and_by_the_worst_case():
+    def row(**times):
+        return {name: measure.Figures(time, 2 * time) for name, time in times.items()}
+
+    large = {"a": row(CUDA=2, cuDNN=1, jnp=1), "b": row(CUDA=8, cuDNN=1, jnp=80)}
+    sampling = {"c": row(CUDA=1, JAX=3), "d": row(CUDA=2, jnp=9, grid_sample=4)}
+    lines = gpu.targets({"large": large, "sampling": sampling}).splitlines()
+    cells = {line.split("|")[1].strip(): line.split("|")[2:5:2] for line in lines}
+    for name, expected in {
+        "Forward, large layers, ours / cuDNN": ["4.00", "MISSED"],
+        "Training, large layers, ours / cuDNN": ["4.00", "met"],
+        "Forward, worst layer, jnp / ours": ["0.50", "MISSED"],
+        "Forward, worst sampling, best peer / ours": ["2.00", "met"],
+        "Forward, ResNet-50, PyTorch / ours": ["-", "not measured"],
+    }.items():
+        assert [cell.strip() for cell in cells[name]] == expected, name
 
 
 @pytest.mark.parametrize("wrong", [1.01, np.nan])
@@ -109,5 +125,5 @@ def test_rehearsal(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     report = (tmp_path / "report.md").read_text()
     assert all(f"{stage}: passed" in report for stage in stages)
-    for text in ("not a GPU", "All calls agree", "TF32 products", "32 lanes", "256 MiB"):
+    for text in ("not a GPU", "All calls agree", "use TF32", "c3_batch16", "all pairs"):
         assert text in report
