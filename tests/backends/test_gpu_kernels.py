@@ -184,7 +184,12 @@ def test_other_calls_keep_the_columns(implementation, monkeypatch):
     assert uses_tensor_cores(LAYER, precision="high")
     assert not uses_tensor_cores(LAYER, precision="highest")
     assert not uses_tensor_cores(LAYER, precision=jax.lax.DotAlgorithmPreset.F32_F32_F32)
-    for change in ({"dtype": "float64"}, {"features": 129}, {"channels": 12}):
+    for change in (
+        {"dtype": "float64"},
+        {"features": 129},
+        {"channels": 12},
+        {"workspace_bytes": 9000},
+    ):
         assert not uses_tensor_cores(LAYER.but(**change), precision="default")
     monkeypatch.setattr(modules, "has_tensor_cores", lambda: False)
     assert not uses_tensor_cores(LAYER, precision="default")

@@ -41,6 +41,6 @@ def test_few_spills_and_16_byte_accesses(architecture, tmp_path):
     for entry in kernels(f"(columns|sums|sum_gradients|spans|gather)_kernel{full}", 3 * (12 + 9)):
         assert re.search(r"ld\.global(\.nc)?\.(v4\.[ubf]32|v2\.[ubf]64)", entry), entry[:200]
     for entry in kernels(r"scatter_kernel\w+Li\dELi4E", 3 * 4):
-        assert bool(re.search(r"(atom|red)\.[\w.]*v4\.f32", entry)) == (architecture >= 90)
+        assert bool(re.search(r"\b(atom|red)\.[\w.]*v4\.f32", entry)) == (architecture >= 90)
     for entry in kernels("convolve_kernel", 3 * 3 * 2):
         assert ("mma.sync" in entry) == ("cp.async" in entry) == (architecture >= 80)

@@ -1,9 +1,9 @@
 // Runs a backward pass as *jobs*. A job has one range of the rows and one range of the channels.
 //
-// One worker does all of a job, so no data moves between the cores' caches, and no worker waits for
-// another. Where several jobs add to the same entries of a gradient, one adds to the gradient
-// itself, and each of the others to a private array. The private arrays are added to the gradient
-// at the end, in a fixed order, so gradients have the same bits in every run.
+// One worker computes a job, so that its data stays in one core's cache. Spare workers only help to
+// copy and clear its pixels. Where several jobs add to the same entries of a gradient, one adds to
+// the gradient itself, and each of the others to a private array. The private arrays are added to
+// the gradient at the end, in a fixed order, so gradients have the same bits in every run.
 #pragma once
 
 #include "cpu/backward.h"

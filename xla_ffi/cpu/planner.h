@@ -189,7 +189,7 @@ class Planner {
                                         field(problem_.mask_gradient, problem_.mask_shape));
   }
 
-  // The memory bound is the workspace plus twice the operands. Private sums may take half of each.
+  // The memory bound is the workspace plus twice the operands. Private sums may take half of that.
   int64_t private_room() const {
     const int64_t row = problem_.offsets_shape.size() * problem_.grid.rank + problem_.result_row();
     const int64_t entries =

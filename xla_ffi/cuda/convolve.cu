@@ -28,6 +28,7 @@ void convolve(Launcher& on, uint32_t features) {
   const T* kernel = on.channels<T>("kernel", {call.grid.taps, call.channels, features});
   T* result = on.channels<T>("result", {call.rows, features});
   auto* packed = reinterpret_cast<uint4*>(on.channels<T>("packed", {weight_vectors, kCount}));
+  // XLA aligns every buffer at least so far.
   require(is_aligned(x) && is_aligned(packed), "x and packed must be aligned to 16 bytes");
   index_product({tile.images, tile.grid.pixels, order.pixel_vectors});
 

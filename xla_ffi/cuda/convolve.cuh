@@ -74,7 +74,8 @@ template <int Rank>
 struct ConvolvePlan {
   Bands bands;
   SumOrder order;
-  // A warp locates two spans of its 16 rows at once, and holds those of one step, or at least two.
+  // The spans whose stencils a warp keeps in shared memory: one step's, but at least two, since the
+  // warp locates two at a time.
   uint32_t held_spans;
   SharedStencils<Rank, float> stencils;  // Their pixels count vectors, from the start of x.
   SharedArray<uint4> weights;            // Of two steps.

@@ -72,7 +72,8 @@ struct alignas((sizeof(E) << Rank) < kVectorBytes ? sizeof(E) << Rank : kVectorB
 // All that blending needs of a sample.
 template <int Rank, class Real>
 struct Stencil {
-  // In its part of x. One of -1 counts as zero, and must not be touched.
+  // Each corner's pixel within its part of x. A corner at -1 counts as zero, and must not be read
+  // or written.
   PerCorner<Rank, int32_t> pixels;
   PerCorner<Rank, Real> weights;  // With the mask applied.
 };
@@ -127,7 +128,7 @@ struct Fetched {
   }
 };
 
-// Each kernel keeps only the members that it reads.
+// A located sample. The compiler drops the members that a kernel does not read.
 template <int Rank, class Real>
 struct Sample : Stencil<Rank, Real> {
   static constexpr int kCorners = 1 << Rank, kAxes = kMostAxes<Rank>;
@@ -189,8 +190,8 @@ struct Sample : Stencil<Rank, Real> {
     return position.bases[axis] + step * tile.grid.axes[axis].dilation;
   }
 
-  // What `place` does for a border of zeros, in half the instructions. Those bound the speed of
-  // every kernel on narrow groups. A `low` or `high` outside the image need not be -1 here.
+  // `place` for zero and open borders, in fewer instructions. On narrow groups, locating limits
+  // every kernel's speed. A `low` or `high` outside the image need not be -1 here.
   __device__ __forceinline__ void place_plainly(const Tile& tile, const Position<Rank>& position,
                                                 uint32_t tap, const float (&offsets)[kAxes]) {
     const Level& map = find_level(tile, position, tap);

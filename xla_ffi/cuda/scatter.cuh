@@ -1,5 +1,5 @@
-// The gradient of x, with one atomic addition for each cell where there would be one for each
-// sample.
+// The gradient of x. Samples that lie in one cell are summed in registers, and so share their
+// atomic additions.
 //
 // A block takes the samples of one group and one level, for a patch of positions. It sorts them in
 // shared memory by *bin*, which is a hash of their cell. Each team of lanes then walks a run of the
@@ -246,7 +246,8 @@ void launch_scatter(Launcher& on, const Columns<const T>& cotangent, Wide<T>* x_
   ScatterPlan<Rank, Wide<T>> plan{};
   plan.teams = Teams::of(tile.width / Count, scatter_lanes());
   plan.levels = Divisor::of(grid.level_count);
-  // A patch of lone points has no known shape, but that of a window or a flow is compact.
+  // A window's or a flow's samples lie close together, so their cells are hashed by coordinates.
+  // Free points may lie anywhere, and are hashed by pixel.
   const Axis& last = grid.axes[grid.rank - 1];
   plan.pitch = last.stride || last.dilation ? scatter_pitch(grid.rank) : 0;
   SharedLayout shared;

@@ -115,7 +115,7 @@ struct Field {
 struct Tile {
   Grid grid;
   Divisor out[kMaxRank], taps[kMaxRank], positions, tap_count, groups;
-  int64_t parts, x_size;  // The elements of x in one part.
+  int64_t parts, x_size;  // `x_size` counts the elements of x in one part.
   int32_t images, rows;
   uint32_t last_start;
   uint32_t channels, width;        // `width` is the channels of one offset group.
@@ -123,9 +123,9 @@ struct Tile {
   const int32_t *start, *origins;  // Null for zeros. See `Buffers::origins`.
   // With a tangent, all results are differentiated in its direction.
   Field offsets, mask, offsets_tangent;
-  // Whether it has aligned float32 offsets, no tangent or origin, no float64 mask, a border of
-  // zeros, and fewer than 2^31 samples in all parts. Nearest sampling is plain only in the kernels
-  // of rank 0.
+  // Whether `Sample::place_plainly` may locate the samples. That needs aligned float32 offsets, no
+  // tangent or origin, no float64 mask, zero or open borders, and fewer than 2^31 samples in all
+  // parts. Nearest sampling is plain only in the kernels of rank 0.
   bool is_plain;
   uint32_t first_part;  // Of this launch, whose grid's height is limited.
 

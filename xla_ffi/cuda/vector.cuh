@@ -99,12 +99,16 @@ struct Vector {
   }
 
   __device__ __forceinline__ void add_atomically(Real* to, Real scale = 1) const {
+    static_assert(Count == 1 || Count == 2 || Count == 4);
     const auto at = [&](int i) { return scale * values[i]; };
-    if constexpr (Count == 4 && kHasVectorAtomics<Real>) {
-      atomicAdd(reinterpret_cast<float4*>(to), float4{at(0), at(1), at(2), at(3)});
-    } else if constexpr (Count == 2 && kHasVectorAtomics<Real>) {
-      atomicAdd(reinterpret_cast<float2*>(to), float2{at(0), at(1)});
-    } else {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (Count > 1 && kHasVectorAtomics<Real>) {
+      if constexpr (Count == 2) atomicAdd(reinterpret_cast<float2*>(to), float2{at(0), at(1)});
+      if constexpr (Count == 4)
+        atomicAdd(reinterpret_cast<float4*>(to), float4{at(0), at(1), at(2), at(3)});
+    } else
+#endif
+    {
       JAX_DCN_UNROLL
       for (int i = 0; i < Count; ++i) atomicAdd(to + i, at(i));
     }

@@ -22,8 +22,8 @@ from jax_dcn._static.sizes import MAX_INDEX, ceil_div, is_static, wide_dtype
 _SPAN = 128  # kSpan in xla_ffi/cuda/ordered.cuh
 _SORT_BYTES_PER_SAMPLE = 24  # An int32 cell and index, before, during and after the sort.
 # XLA cuts a long sum into a power of two of equal shares, and pads the rows to a multiple of their
-# number. In every program that we compiled, there were at least this many rows for each share.
-_ROWS_TO_A_STEP = 32
+# number. In every program that we compiled, each share had at least this many rows.
+_FEWEST_ROWS_PER_SHARE = 32
 
 
 class CudaSampler(Sampler):
@@ -65,7 +65,7 @@ class CudaSampler(Sampler):
             return most
         room = self.spec.budget
         if self.multiplies:
-            room = room.after(room.for_split_sums().bytes + room.bytes // _ROWS_TO_A_STEP)
+            room = room.after(room.for_split_sums().bytes + room.bytes // _FEWEST_ROWS_PER_SHARE)
         positions = self.problem.positions
         is_whole = is_static(positions) and positions <= room.count(held)
         return min(most, positions if is_whole else room.count(held + sliced))
@@ -74,7 +74,7 @@ class CudaSampler(Sampler):
         """XLA splits the kernel gradient's sum over the rows, and would pad a copy to do so."""
         if not (self.multiplies and "kernel" in self.problem.wanted and is_static(size)):
             return size
-        step = 1 << max(0, (size // _ROWS_TO_A_STEP).bit_length() - 1)
+        step = 1 << max(0, (size // _FEWEST_ROWS_PER_SHARE).bit_length() - 1)
         return ceil_div(size, step) * step
 
     def new_rows(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:

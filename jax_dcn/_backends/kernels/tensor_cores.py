@@ -23,6 +23,12 @@ def _steps(kernel: jax.Array) -> int:
     return ceil_div(taps * channels * kernel.dtype.itemsize, _VECTOR_BYTES * _STEP_VECTORS)
 
 
+def _packed_shape(kernel: jax.Array) -> tuple[int, int]:
+    """Of the call's own copy of the kernel, which it rearranges."""
+    features = next(count for count in _FEATURES if count >= kernel.shape[-1])
+    return _steps(kernel) * _STEP_VECTORS * features, _VECTOR_BYTES // kernel.dtype.itemsize
+
+
 def takes(problem: Problem) -> bool:
     spec, operands = problem.spec, problem.operands
     if spec.operator != "conv" or problem.cotangent is not None or spec.feature_groups > 1:
@@ -37,6 +43,7 @@ def takes(problem: Problem) -> bool:
         and x.dtype.itemsize <= 4
         and x.shape[-1] // groups * x.dtype.itemsize % _VECTOR_BYTES == 0
         and kernel.shape[-1] <= max(_FEATURES)
+        and _packed_shape(kernel)[0] <= min(spec.budget.bytes // _VECTOR_BYTES, MAX_INDEX)
         and all(field.shape[1:3] == (groups, spec.grid.tap_count) for field in fields)
         # The kernel counts samples and vectors in 32 bits.
         and is_static(samples, x.size)
@@ -49,12 +56,13 @@ def takes(problem: Problem) -> bool:
 def convolve(problem: Problem) -> jax.Array:
     """Solves a problem with no direction, or with one of the offsets alone."""
     kernel = problem.operands["kernel"]
-    features = next(count for count in _FEATURES if count >= kernel.shape[-1])
-    packed = (_steps(kernel) * _STEP_VECTORS * features, _VECTOR_BYTES // kernel.dtype.itemsize)
     tangent = problem.directions[0]["offsets"] if problem.directions else None
     return custom_call(
         "jax_dcn_cuda_convolve_v1",
         {**problem.operands, "offsets_tangent": tangent, "origin": problem.origin},
-        {"result": (problem.result_shape, kernel.dtype), "packed": (packed, kernel.dtype)},
+        {
+            "result": (problem.result_shape, kernel.dtype),
+            "packed": (_packed_shape(kernel), kernel.dtype),
+        },
         **grid_attributes(problem.spec),
     )["result"]

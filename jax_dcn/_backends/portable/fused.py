@@ -1,12 +1,13 @@
 """The forward pass of a warp or of sampling at points, with no loop over tiles.
 
 XLA's CPU compiler fuses the whole pass into one or two parallel loops. They are faster than many
-small tiles, and need no copy of x.
+small tiles, and need no copy of x. `FusedLookup` uses the same code for one case on a GPU.
 """
 
 import functools
 import math
 import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jax import lax
 from jax_dcn._backends.base import Backend, Problem
 from jax_dcn._backends.locate import Located, tap_position
 from jax_dcn._backends.portable.tables import Table
-from jax_dcn._backends.portable.tuning import CpuTuning
+from jax_dcn._backends.portable.tuning import CpuTuning, Tuning
 from jax_dcn._geometry import Along, corner_weights, place_value_along
 from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import is_static, wide_dtype
@@ -26,6 +27,7 @@ _WIDE = 64
 
 class Fused(Backend):
     implementation, platforms = "jnp", ("cpu",)
+    tuning: Tuning = CpuTuning()
 
     def takes(self, problem: Problem) -> bool:
         spec, operands, grid = problem.spec, problem.operands, problem.spec.grid
@@ -40,7 +42,7 @@ class Fused(Backend):
         )
 
     def solve(self, problem: Problem) -> Arrays:
-        sample = _nearest if problem.spec.nearest else _linear
+        sample: Any = functools.partial(_nearest, self.tuning) if problem.spec.nearest else _linear
         return {"result": sample(Table(problem), *_locate(problem)).reshape(problem.result_shape)}
 
 
@@ -50,7 +52,7 @@ class FusedLookup(Fused):
     It beats the kernels, because XLA fuses it with whatever computes those positions.
     """
 
-    platforms = ("cuda",)
+    platforms, tuning = ("cuda",), Tuning()
 
     def takes(self, problem: Problem) -> bool:
         is_lookup = problem.spec.nearest and problem.operands["x"].shape[-1] == 1
@@ -84,10 +86,10 @@ def _read(table: Table, row: jax.Array) -> jax.Array:
     return pixels.reshape(*row.shape, -1)
 
 
-def _nearest(table: Table, located: Located, is_nan: jax.Array) -> jax.Array:
+def _nearest(tuning: Tuning, table: Table, located: Located, is_nan: jax.Array) -> jax.Array:
     (row,), fill = table.place(located, 0), jnp.where(is_nan, jnp.nan, 0).astype(table.x.dtype)
     # LLVM computes a gather's indices one lane at a time. In a loop of their own they get vectors.
-    row, fill = CpuTuning().together((jnp.where(is_nan, -1, row), fill))
+    row, fill = tuning.together((jnp.where(is_nan, -1, row), fill))
     return jnp.where(row[..., None] >= 0, _read(table, row), fill[..., None])
 
 
@@ -108,7 +110,7 @@ def _linear(table: Table, located: Located, is_nan: jax.Array) -> jax.Array:
         total = jnp.where(is_nan[..., None], jnp.nan, total)
     # If several operations read the result, XLA repeats its cheap last steps in each of them, and
     # stores every corner's pixels for that. It never repeats a division, so the result ends with a
-    # division by one. The barrier and the choice hide that one from XLA, though not from LLVM.
+    # division by one. The barrier and the `where` hide the one from XLA. LLVM still sees it.
     ones = lax.optimization_barrier(jnp.ones(x.shape[-1], x.dtype))
     return total / jnp.where(is_nan[..., None], ones, 1)
 
