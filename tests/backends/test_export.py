@@ -194,3 +194,17 @@ arguments = CASE.operands(), CASE.cotangent()
 assert_trees_close(program.call(*arguments), CASE.expected(*arguments))
 """)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.only("jnp")
+@pytest.mark.parametrize("case", [Points(), thorough(Boxes())], ids=str)
+def test_a_width_that_might_be_zero(implementation, case):
+    operands, cotangent = case.operands(), case.cotangent()
+
+    def on_first_half(x):
+        return case.trainer()(operands | {"x": x[:, :, : x.shape[2] // 2]}, cotangent)
+
+    doubled = np.tile(operands["x"], (1, 1, 2, 1))
+    (spec,) = jax.export.symbolic_args_specs([doubled], "_, _, w, _")
+    found = jax.export.export(jax.jit(on_first_half))(spec).call(doubled)
+    assert_trees_close(found, case.expected(operands, cotangent))

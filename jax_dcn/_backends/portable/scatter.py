@@ -14,6 +14,9 @@ def as_rows(array: jax.Array, width: int) -> jax.Array:
 
 
 def read_rows(table: jax.Array, rows: jax.Array, mode: str = "fill") -> jax.Array:
+    # A gather refuses a symbolic size that might be zero, such as `w // 2`.
+    if (missing := jax.core.max_dim(table.shape[0], 1) - table.shape[0]) != 0:
+        table = jnp.pad(table, [(0, missing), (0, 0)][: table.ndim])
     numbers = lax.GatherDimensionNumbers((1,), (0,) * (table.ndim - 1), (0,))
     size = (1, *table.shape[1:])
     return lax.gather(table, rows.reshape(-1, 1), numbers, size, mode=mode, fill_value=0)
