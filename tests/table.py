@@ -65,7 +65,8 @@ def _is_left_to_jnp(problem, implementation):
     if moves > (0 if problem.spec.is_separable else 1):
         return True
     is_half = problem.operands["x"].dtype.itemsize == 2
-    return implementation == "ffi" and is_half and problem.must_not_copy_x
+    might_convert = implementation == "ffi" or problem.has_narrow_x
+    return might_convert and is_half and problem.must_not_copy_x
 
 
 def check_back_ends(implementation, monkeypatch):

@@ -42,6 +42,11 @@ class Problem:
         return jnp.issubdtype(self.operands["x"].dtype, jnp.floating)
 
     @property
+    def has_narrow_x(self) -> bool:
+        """Whether the result is wider than x, of which a few samples must not make a wide copy."""
+        return self.spec.result_dtype(self.operands) != self.operands["x"].dtype
+
+    @property
     def image_positions(self) -> int:
         return self.positions // self.operands["x"].shape[0]
 

@@ -134,9 +134,8 @@ def _forward(sampler: Sampler) -> jax.Array:
             rows = product.apply(columns) if product else columns[0]
         return put_range(result, tile.start, rows)
 
-    return _loop_over_tiles(
-        step, sampler.new_rows(sampler.problem.result_shape, sampler.x.dtype), sampler
-    )
+    dtype = sampler.spec.result_dtype(sampler.problem.operands)
+    return _loop_over_tiles(step, sampler.new_rows(sampler.problem.result_shape, dtype), sampler)
 
 
 def _backward(sampler: Sampler, cotangent: jax.Array) -> Arrays:

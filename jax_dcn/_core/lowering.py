@@ -84,7 +84,7 @@ def _flattened(place: _Place, term: Term, arrays: Inputs, sums: Sequence[str] = 
     counts, outputs = parts.count(term, arrays, place.devices), term.output_types(arrays)
     if place.devices > 1:
         arrays = parts.with_whole_images(term, arrays)
-    pairs = zip(term.input_roles, arrays, strict=True)
+    pairs = zip(term.input_roles, _with_widened_x(term, arrays), strict=True)
     flat = [array.reshape(flat_shape(term, role, array.shape)) for role, array in pairs]
     # The parts on one device run side by side, so they share its budget.
     budget = term.spec.budget.shared_by(math.prod(counts) // place.devices)
@@ -93,6 +93,16 @@ def _flattened(place: _Place, term: Term, arrays: Inputs, sums: Sequence[str] = 
         dtype = wide_dtype(output.dtype) if role in sums else output.dtype
         found[role] = found[role].astype(dtype).reshape(output.shape)
     return found
+
+
+def _with_widened_x(term: Term, arrays: Inputs) -> Inputs:
+    """Gives x the result's dtype, unless jnp can widen the few pixels that it reads instead."""
+    dtype, x = term.spec.dtype, term.operands(arrays)["x"]
+    reads_few = term.is_sparse(arrays) and "x" not in term.output_roles
+    if dtype is None or (reads_few and dtype == wide_dtype(x.dtype)):
+        return arrays
+    pairs = zip(term.input_roles, arrays, strict=True)
+    return [array.astype(dtype) if role == "x" else array for role, array in pairs]
 
 
 def _in_parts(place: _Place, term: Term, arrays: Inputs, *cuts: tuple[int, int]) -> Arrays:

@@ -48,7 +48,7 @@ def sample_products(spec: Spec, batch_rank: int, arrays: Arrays) -> jax.Array:
     batch, operands = batch_shape(batch_rank, arrays), vary_together(arrays)
     x, rows = operands["x"], operands.pop("result")
     shape = (*batch, *position_shape(operands)[batch_rank:], 1, spec.grid.tap_count)
-    operands["mask"] = jnp.zeros_like(x, wide_dtype(x.dtype), shape)
+    operands["mask"] = jnp.zeros_like(x, wide_dtype(rows.dtype), shape)
     return _apply(spec, batch, "mask", operands, {"result": rows})[..., 0, :]
 
 

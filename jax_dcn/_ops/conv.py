@@ -1,5 +1,6 @@
 """The operators on a convolution's window."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -219,18 +220,19 @@ def _apply(
 
     def evaluate(spec: Spec, batch_rank: int, operands: Arrays, bias: Any) -> jax.Array:
         if "kernel" in operands:
-            operands = promoted(operands, "x", batch_rank)
+            operands = with_promoted_kernel(operands, "x", batch_rank)
+            spec = dataclasses.replace(spec, dtype=operands["kernel"].dtype)
         return with_bias(deform(spec, batch_rank, operands), bias)
 
     operands = {"x": x, **fields} | ({} if kernel is None else {"kernel": kernel})
     return sharded_like_operands(evaluate, spec, batch_rank, operands, bias)
 
 
-def promoted(arrays: Arrays, role: str, batch_rank: int) -> Arrays:
-    """With `role` and the kernel in their common dtype, and the kernel shared by the batch."""
+def with_promoted_kernel(arrays: Arrays, role: str, batch_rank: int) -> Arrays:
+    """With the kernel in its common dtype with `role`, and shared by the batch."""
     dtype = _operands.promoted_dtype(arrays[role], arrays["kernel"])
     kernel = jnp.expand_dims(arrays["kernel"].astype(dtype), range(batch_rank))
-    return arrays | {role: arrays[role].astype(dtype), "kernel": kernel}
+    return arrays | {"kernel": kernel}
 
 
 def with_bias(result: jax.Array, bias: jax.Array | None) -> jax.Array:

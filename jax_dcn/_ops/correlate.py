@@ -95,7 +95,8 @@ def _correlate(spec: Spec, x: jax.Array, queries: jax.Array, points: jax.Array) 
 
 def _evaluate(spec: Spec, batch_rank: int, arrays: Arrays) -> jax.Array:
     dtype, grid = operands.promoted_dtype(arrays["x"], arrays["result"]), spec.grid
-    arrays = arrays | {role: arrays[role].astype(dtype) for role in ("x", "result")}
+    spec = dataclasses.replace(spec, dtype=dtype)
+    arrays = arrays | {"result": arrays["result"].astype(dtype)}
     points = arrays["offsets"].astype(wide_dtype(dtype, arrays["offsets"].dtype))
     for axis, (count, step) in enumerate(zip(grid.taps, grid.dilation, strict=True)):
         if (count - 1) * step % 2:

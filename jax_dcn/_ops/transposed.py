@@ -11,7 +11,7 @@ from jax_dcn._checks import arguments, operands
 from jax_dcn._checks.arguments import Border, Options, Padding, PerAxis
 from jax_dcn._core.mesh import sharded_like_operands
 from jax_dcn._core.primitive import deform_adjoint
-from jax_dcn._ops.conv import promoted, with_bias
+from jax_dcn._ops.conv import with_bias, with_promoted_kernel
 from jax_dcn._ops.staging import staged
 from jax_dcn._static.grid import Window
 from jax_dcn._static.roles import Arrays
@@ -106,7 +106,9 @@ def _apply(spec: Spec, x: jax.Array, kernel: jax.Array, fields: Arrays, bias: An
 
 def _evaluate(spec: Spec, batch_rank: int, arrays: Arrays, bias: Any) -> jax.Array:
     offsets, features = arrays["offsets"], arrays["kernel"].shape[-2] * spec.feature_groups
-    result = deform_adjoint(spec, batch_rank, promoted(arrays, "result", batch_rank), features)
+    arrays = with_promoted_kernel(arrays, "result", batch_rank)
+    arrays["result"] = arrays["result"].astype(arrays["kernel"].dtype)
+    result = deform_adjoint(spec, batch_rank, arrays, features)
     # The adjoint drops a tap whose position is NaN, which would hide that training has diverged.
     nans = jax.lax.stop_gradient(jnp.where(jnp.isnan(offsets), offsets, 0))
     one_or_nan = 1 + nans.sum(range(batch_rank, offsets.ndim)).astype(result.dtype)

@@ -65,6 +65,8 @@ class Spec:
     interpolation: str = "linear"
     # For "pool": a bin's samples on each axis, or None for its size in pixels, rounded up.
     sampling_ratio: int | None = None
+    # Of the result, where a kernel or a cotangent makes it wider than x. The lowering widens x.
+    dtype: Any = None
     shards: Shards | None = None  # None if the operands' types do not say.
 
     @property
@@ -100,6 +102,9 @@ class Spec:
     def tail(self, role: str) -> int:
         """The axes that an array has after those of its pixels, positions or taps."""
         return traits(role).tail + (role == "result" and self.has_taps)
+
+    def result_dtype(self, operands: Mapping[str, Any]) -> Any:
+        return operands["x"].dtype if self.dtype is None else self.dtype
 
     def result_tail(self, operands: Mapping[str, Any]) -> tuple[int, ...]:
         """The result's shape at one output position."""

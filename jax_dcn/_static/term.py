@@ -83,14 +83,14 @@ class Term:
         return self.spec.is_sparse(self.position_count(args), self.operands(args)["x"])
 
     def output_types(self, args: Sequence[Any]) -> dict[str, jax.ShapeDtypeStruct]:
-        """A gradient is like its operand, and the result has the dtype of x."""
+        """A gradient is like its operand."""
         rank, operands = len(self.batch), self.operands(args)
         tails = {role: array.shape[rank:] for role, array in operands.items()}
         tails["result"] = (*position_shape(operands)[rank:], *self.spec.result_tail(operands))
+        dtypes = {role: array.dtype for role, array in operands.items()}
+        dtypes["result"] = self.spec.result_dtype(operands)
         return {
-            role: jax.ShapeDtypeStruct(
-                (*batch, *tails[role]), operands.get(role, operands["x"]).dtype
-            )
+            role: jax.ShapeDtypeStruct((*batch, *tails[role]), dtypes[role])
             for role, batch in self.outputs
         }
 

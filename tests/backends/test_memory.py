@@ -246,13 +246,14 @@ def test_an_operand_that_examples_share_counts_once(on_its_back_end, case, name,
 def few_samples(case, channels, dtype):
     """Its result and the positions' gradients, on 256 MiB or more, and their arguments."""
     side = {1: 8192, 32: 2048}[channels]
-    case = sized(case, side=side, channels=channels, positions=16, batch=1, dtype=dtype)
+    stored = dtype.replace("mixed", "bfloat16")
+    case = sized(case, side=side, channels=channels, positions=16, batch=1, dtype=stored)
 
     def step(operands, cotangent):
         found = case.trainer()(operands, cotangent)
         return [found[name] for name in ("result", *position_names(operands))]
 
-    return step, shapes_of(case)
+    return step, shapes_of(case, mixed=dtype == "mixed")
 
 
 # The others' results are images, and a pyramid's row makes its second map.
@@ -271,6 +272,13 @@ SPARSE = [
 @pytest.mark.only("jnp", "ffi", "cuda_host")
 def test_a_few_samples_do_not_copy_a_huge_image(on_its_back_end, case, channels, dtype):
     function, arguments = few_samples(case, channels, dtype)
+    assert temporaries(function, *arguments) < MIB
+
+
+@each_row("conv", "grouped conv", "correlate", "dilated correlate")
+@pytest.mark.only("jnp", "ffi")
+def test_a_wider_kernel_or_query_does_not_copy_a_huge_image(on_its_back_end, case):
+    function, arguments = few_samples(case, 32, "mixed")
     assert temporaries(function, *arguments) < MIB
 
 

@@ -15,7 +15,16 @@ from jax.extend.core import jaxprs_in_params
 
 import jax_dcn
 from tests.cases import Boxes, Points, Pyramid, assert_close, assert_trees_close, inner
-from tests.table import ROWS, SHARED, check_back_ends, draws, each_row, position_names, shapes_of
+from tests.table import (
+    ROWS,
+    SHARED,
+    check_back_ends,
+    draws,
+    each_row,
+    position_names,
+    shapes_of,
+    sized,
+)
 
 on_its_back_end = pytest.fixture(check_back_ends)
 
@@ -46,6 +55,23 @@ def test_results_and_gradients(on_its_back_end, case):
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.thorough)])
 def test_half_precision_in_tiles(on_its_back_end, case, dtype):
     case.but(dtype=dtype, field_dtype="float32", workspace_bytes=3000).check()
+
+
+@each_row("conv", "grouped conv", "correlate", "dilated correlate", marks=pytest.mark.slow)
+def test_a_wider_kernel_or_query_keeps_its_precision(on_its_back_end, case):
+    """A few samples take another path when the gradient of x is not wanted."""
+    case = sized(case, side=16, channels=12, positions=4, dtype="float32").but(seed=0)
+    operands, cotangent = case.operands(), case.cotangent()
+    x = operands.pop("x").astype(jnp.bfloat16)
+    expected = case.expected(operands | {"x": x}, cotangent)
+    assert_trees_close(case.trainer()(operands | {"x": x}, cotangent), expected)
+
+    def all_but_x(operands, x):
+        found = case.trainer()(operands | {"x": x}, cotangent)
+        return {name: array for name, array in found.items() if name != "x"}
+
+    del expected["x"]
+    assert_trees_close(jax.jit(all_but_x)(operands, x), expected)
 
 
 @each_row(marks=pytest.mark.slow)

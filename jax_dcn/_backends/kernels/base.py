@@ -26,7 +26,7 @@ class Compiled(Backend):
     def takes(self, problem: Problem) -> bool:
         grid = problem.spec.grid
         moves = sum(any(traits(r).moves_samples for r in some) for some in problem.directions)
-        if moves > self.most_moves:
+        if moves > self.most_moves or problem.has_narrow_x:
             return False
         return problem.has_floats and is_static(*grid.sizes) and len(grid.levels) <= _MAX_LEVELS
 

@@ -52,7 +52,7 @@ def plan(problem: Problem) -> tuple[Packing, int | None]:
 
 class TpuPortable(Portable):
     def takes(self, problem: Problem) -> bool:
-        return problem.has_floats
+        return problem.has_floats and not problem.has_narrow_x
 
     def run_pass(self, problem: Problem) -> Arrays:
         packing, images = plan(problem)
