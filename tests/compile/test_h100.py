@@ -170,7 +170,6 @@ def test_other_axes_than_the_batch_stay_sharded(name):
 def test_block(name, mode, mesh):
     kind, stage = programs.BLOCKS[name]
     instructions = hlo.parse(programs.lower_block(kind, stage, mode, mesh).compile().as_text())
-    # The predictors' weights may be reordered. They are fewer than the samples.
     samples = stage.batch * stage.out[0] * stage.out[1] * stage.offset_groups * 9
     reorderings = [
         instruction

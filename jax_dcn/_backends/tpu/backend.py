@@ -5,8 +5,8 @@ import jax.numpy as jnp
 
 from jax_dcn._backends.base import Problem
 from jax_dcn._backends.portable.backend import Portable
-from jax_dcn._backends.slabs import in_slabs
 from jax_dcn._backends.tpu.sampler import SlabSampler
+from jax_dcn._backends.tpu.slabs import in_slabs
 from jax_dcn._backends.tpu.table import LANES, Packing
 from jax_dcn._static.roles import Arrays, offset_groups
 from jax_dcn._static.sizes import is_static, wide_dtype
