@@ -1,7 +1,6 @@
 """What the benchmark needs of an implementation, and the ones that run on JAX."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -99,8 +98,9 @@ def attention(implementation: Any, dtype: str = "float32", **extra: Any) -> Cont
 def warp(implementation: Any, dtype: str = "float32", **extra: Any) -> Contender:
     def prepare(workload: Warp, inputs: Inputs) -> Runner:
         options: Any = {"interpolation": workload.interpolation, "implementation": implementation}
-        warp = functools.partial(jax_dcn.warp, **options, **extra)
-        return jax_runner(lambda x, offsets: warp(x, offsets), inputs, dtype)
+        return jax_runner(
+            lambda x, offsets: jax_dcn.warp(x, offsets, **options, **extra), inputs, dtype
+        )
 
     return prepare
 
