@@ -7,7 +7,6 @@ small tiles, and need no copy of x. `FusedLookup` uses the same code for one cas
 import functools
 import math
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,6 @@ from jax import lax
 from jax_dcn._backends.base import Backend, Problem
 from jax_dcn._backends.locate import Located, tap_position
 from jax_dcn._backends.portable.tables import Table
-from jax_dcn._backends.portable.tuning import CpuTuning, Tuning
 from jax_dcn._geometry import Along, corner_weights, place_value_along
 from jax_dcn._static.roles import Arrays
 from jax_dcn._static.sizes import is_static, wide_dtype
@@ -27,7 +25,6 @@ _WIDE = 64
 
 class Fused(Backend):
     implementation, platforms = "jnp", ("cpu",)
-    tuning: Tuning = CpuTuning()
 
     def takes(self, problem: Problem) -> bool:
         spec, operands, grid = problem.spec, problem.operands, problem.spec.grid
@@ -42,7 +39,7 @@ class Fused(Backend):
         )
 
     def solve(self, problem: Problem) -> Arrays:
-        sample: Any = functools.partial(_nearest, self.tuning) if problem.spec.nearest else _linear
+        sample = _nearest if problem.spec.nearest else _linear
         return {"result": sample(Table(problem), *_locate(problem)).reshape(problem.result_shape)}
 
 
@@ -52,7 +49,7 @@ class FusedLookup(Fused):
     It beats the kernels, because XLA fuses it with whatever computes those positions.
     """
 
-    platforms, tuning = ("cuda",), Tuning()
+    platforms = ("cuda",)
 
     def takes(self, problem: Problem) -> bool:
         is_lookup = problem.spec.nearest and problem.operands["x"].shape[-1] == 1
@@ -86,11 +83,14 @@ def _read(table: Table, row: jax.Array) -> jax.Array:
     return pixels.reshape(*row.shape, -1)
 
 
-def _nearest(tuning: Tuning, table: Table, located: Located, is_nan: jax.Array) -> jax.Array:
-    (row,), fill = table.place(located, 0), jnp.where(is_nan, jnp.nan, 0).astype(table.x.dtype)
-    # LLVM computes a gather's indices one lane at a time. In a loop of their own they get vectors.
-    row, fill = tuning.together((jnp.where(is_nan, -1, row), fill))
-    return jnp.where(row[..., None] >= 0, _read(table, row), fill[..., None])
+def _nearest(table: Table, located: Located, is_nan: jax.Array) -> jax.Array:
+    row, is_inside = located.image, jnp.ones((), bool)
+    for along in located.axes:
+        pixel, exists = along.pixel(0)
+        row, is_inside = row * along.size + pixel, is_inside & exists
+    return jnp.where(
+        is_nan[..., None], jnp.nan, jnp.where(is_inside[..., None], _read(table, row), 0)
+    )
 
 
 def _linear(table: Table, located: Located, is_nan: jax.Array) -> jax.Array:

@@ -87,7 +87,7 @@ class TpuTuning(Tuning):
 
 class CpuTuning(Tuning):
     platforms = ("cpu",)
-    cached_bytes, column_bytes, scattered_bytes = 512 << 10, 4 << 20, 128 << 10
+    cached_bytes, column_bytes, scattered_bytes = 512 << 10, 4 << 20, 512 << 10
     adds_in_order, unrolls = True, False
 
     def core_pairs(self) -> int:
