@@ -35,7 +35,7 @@ void convolve(Launcher& on, uint32_t features) {
   on.launch_blocks<pack_kernel<T, Features>>({uint32_t(weight_vectors / kBlockThreads)}, order,
                                              kernel, features, packed);
   with_rank(call.grid.rank, [&](auto rank) {
-    constexpr int kRank = decltype(rank)::value, kWarps = kConvolveWarps<Features, kRank>;
+    constexpr int kRank = decltype(rank)::value, kWarps = kConvolveWarps<kRank>;
     SharedLayout shared;
     const uint32_t held_spans = std::max(2, kStepVectors >> order.span_bits);
     const ConvolvePlan<kRank> plan{

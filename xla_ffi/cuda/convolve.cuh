@@ -84,18 +84,16 @@ struct ConvolvePlan {
 };
 
 template <class T, int Rank, int Features>
-__global__ void __launch_bounds__(kConvolveWarps<Features, Rank>* kWarpLanes,
-                                  (kConvolveResidentBlocks<Features, Rank>))
+__global__ void __launch_bounds__(kConvolveWarps<Rank>* kWarpLanes, kConvolveResidentBlocks)
     convolve_kernel(const __grid_constant__ Tile tile, const ConvolvePlan<Rank> plan,
                     const T* __restrict__ x, const uint4* __restrict__ packed,
                     T* __restrict__ result) {
   constexpr int kCount = kVectorBytes / sizeof(T), kEights = Features / 8;
-  constexpr int kThreads = kConvolveWarps<Features, Rank> * kWarpLanes;
+  constexpr int kThreads = kConvolveWarps<Rank> * kWarpLanes;
   constexpr int kStepWeights = Features * kStepVectors;
   const SumOrder& order = plan.order;
   const uint32_t part = tile.part();
-  const uint32_t first_row =
-      (blockIdx.x * kConvolveWarps<Features, Rank> + block_warp()) * kWarpRows;
+  const uint32_t first_row = (blockIdx.x * kConvolveWarps<Rank> + block_warp()) * kWarpRows;
   const uint32_t first_stencil = block_warp() * plan.held_spans * kWarpRows;
 
   packed += int64_t{part} * order.steps * kStepWeights + threadIdx.x;

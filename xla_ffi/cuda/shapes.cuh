@@ -1,4 +1,5 @@
-// The shapes of all launches.
+// The shapes of all launches. The times are microseconds on an H100, in bfloat16 unless they are a
+// warp's, on the cases of `python -m benchmarks.gpu`. docs/gpu.md says which code gave them.
 #pragma once
 
 #include <map>
@@ -8,7 +9,7 @@
 
 namespace jax_dcn::cuda {
 
-// For `benchmarks/gpu_sweep.py`: values that replace those of this file, by name.
+// For the benchmark's `--sweep`: values that replace those of this file, by name.
 inline std::map<std::string, int, std::less<>> overrides;
 
 inline uint32_t tuned(std::string_view name, uint32_t value) {
@@ -16,69 +17,92 @@ inline uint32_t tuned(std::string_view name, uint32_t value) {
   return found == overrides.end() ? value : found->second;
 }
 
-#ifndef RESIDENT
-#define RESIDENT 4
-#endif
-#ifndef AHEAD
-#define AHEAD 4
-#endif
-#ifndef WARPS128
-#define WARPS128 8
-#define RES128 2
-#endif
-#ifndef WARPS64
-#define WARPS64 8
-#define RES64 2
-#endif
-
-// Sets each kernel's register budget. Left to itself, the compiler spills to gain occupancy.
+// Sets the register budget of the kernels that sample or scatter. Four blocks spill a few
+// registers, but train edvr_batch32 in 1,001 where three take 1,125, and five 1,283. 3D and float64
+// hold twice the values.
 template <class T, int Rank>
-constexpr int kResidentBlocks = Rank == 3 || sizeof(T) == 8 ? 2 : RESIDENT;
+constexpr int kResidentBlocks = Rank == 3 || sizeof(T) == 8 ? 2 : 4;
 
+// For the kernels of ordered.cuh and separable.cuh, which loop over what their grid leaves. Not
+// tuned.
 constexpr int kBlocksPerProcessor = 32;
 
+// ---- sums.cuh
+
+// Bands of 8 lines gain 2% over rows in the 56x56 aggregation.
 inline uint32_t sums_band_bits() { return tuned("sums_band_bits", 3); }
 
+// ---- columns.cuh
+
+// Bands would split the sectors of a short row: a one-channel volume takes 361 with them, and 319
+// without. For longer rows they change little.
 inline uint32_t columns_band_bits(int64_t row_bytes) {
   return tuned("columns_band_bits", row_bytes >= 128 ? 2 : 0);
 }
+
+// c4_batch16's columns take 150 with 16 lanes, 162 with 8 and 153 with 32. The gradients of a
+// three-channel warp take 457 with one lane, and 480 with four.
 inline uint32_t columns_lanes(uint32_t vectors, size_t group_bytes, bool pulls) {
   const uint32_t most = tuned("columns_lanes", group_bytes < 16 ? 1 : 16);
   return pulls ? std::min(most, 1u << bits_to_hold(vectors)) : Teams::of(vectors, most).lanes.value;
 }
+
+// A warp takes fewer samples until each multiprocessor has 64 warps. With 16, c5_batch16's columns
+// take 92 and not 80.
 inline uint32_t columns_warp_samples(int64_t samples, uint32_t lanes, int processors) {
+  const int64_t warps = tuned("columns_warps", 64) * processors;
   uint32_t count = kWarpLanes;
-  while (count * lanes > kWarpLanes && samples / count < tuned("columns_warps", 64) * processors)
-    count /= 2;
+  while (count * lanes > kWarpLanes && samples / count < warps) count /= 2;
   return count;
 }
 
+// ---- scatter.cuh
+
+// Enough for a patch of 32x32 positions, with six pixels around it.
 constexpr uint32_t kBins = 2048;
+// Three such blocks fit a multiprocessor of an H100.
 constexpr uint32_t kScatterSharedBytes = 74 << 10;
-constexpr int kLinesAhead = AHEAD;
+// Eight, with the registers of three blocks, gain 5% to 9% on wide groups and lose as much on
+// edvr_batch32.
+constexpr int kLinesAhead = 4;
+
+// With 16 lanes c3_batch16 takes 605, and 588 with 32.
 inline uint32_t scatter_lanes() { return tuned("scatter_lanes", kWarpLanes); }
+
+// A compact patch does well with about 1,000 samples: edvr_batch32 takes 269, against 311 with
+// 2,048 and 323 with 512. Free points need more to share cells: the attention encoder takes 300
+// with 2,304, and 326 with 1,024. A small call gets smaller blocks, since c4_batch16 takes 359 and
+// not 291 if a multiprocessor may have as few as two.
 inline uint32_t scatter_block_samples(int64_t samples, bool is_compact, int processors) {
+  const int64_t blocks = tuned("scatter_blocks", 6) * processors;
   uint32_t count = tuned("scatter_samples", is_compact ? 1152 : 2304);
-  while (count >= 2 * kBlockThreads && samples / count < tuned("scatter_blocks", 4) * processors)
-    count /= 2;
+  while (count >= 2 * kBlockThreads && samples / count < blocks) count /= 2;
   return count;
 }
+
+// A patch is about square. A three-channel warp takes 535 with 8x256 positions, and 423 with 32x64.
 inline uint32_t scatter_band_bits(uint32_t positions) {
   return tuned("scatter_band_bits", std::min(bits_to_hold(positions) / 2, 5u));
 }
+
 inline bool scatter_interleaves(size_t group_bytes) {
   return tuned("scatter_interleaves", group_bytes < 16);
 }
+
+// The side of the square of cells that `kBins` holds, or a little more than that of the cube.
 inline uint32_t scatter_pitch(int rank) { return tuned("scatter_pitch", rank == 3 ? 19 : 45); }
 
-template <int Features, int Rank>
-constexpr int kConvolveWarps = Rank == 3         ? 4
-                               : Features == 128 ? WARPS128
-                                                 : WARPS64;
-template <int Features, int Rank>
-constexpr int kConvolveResidentBlocks = Rank == 3         ? 2
-                                        : Features == 128 ? RES128
-                                                          : RES64;
+// ---- convolve.cuh
+
+// With four warps, resnet50_c3 takes 82 and not 66, and edvr_batch32 304 and not 244, though
+// centernet_batch32 gains 9%. In 3D, the stencils of eight would not fit every card's shared
+// memory.
+template <int Rank>
+constexpr int kConvolveWarps = Rank == 3 ? 4 : 8;
+// With three blocks, centernet_batch32 takes 505 and not 463.
+constexpr int kConvolveResidentBlocks = 2;
+
+// Bands of 4 or 16 lines are up to 3% slower than these of 8.
 inline uint32_t convolve_band_bits() { return tuned("convolve_band_bits", 3); }
 
 }  // namespace jax_dcn::cuda
