@@ -20,22 +20,19 @@ def _lowered(monkeypatch, case, cores):
 
 
 @pytest.mark.parametrize(
-    ("case", "shares"),
+    "case",
     [
-        (Case(channels=256, offset_groups=2, features=3), 4),
-        thorough(Case("aggregate", channels=12, offset_groups=12, border="wrap", taps=(2, 1)), 6),
-        thorough(Case("sample", channels=48, offset_groups=3, workspace_bytes=50_000), 3),
-        thorough(Warp(channels=192, interpolation="nearest"), 3),
-        thorough(Attention(channels=32, queries=60), 2),
+        Case(channels=256, offset_groups=2, features=3),
+        thorough(Case("aggregate", channels=12, offset_groups=12, border="wrap", taps=(2, 1))),
+        thorough(Case("sample", channels=48, offset_groups=3, workspace_bytes=50_000)),
+        thorough(Warp(channels=192, interpolation="nearest")),
+        thorough(Attention(channels=32, queries=60)),
     ],
     ids=str,
 )
-def test_shares_of_the_channels_add_up_to_the_gradient(implementation, monkeypatch, case, shares):
+def test_a_scatter_in_small_pieces_adds_up_to_the_gradient(implementation, monkeypatch, case):
     monkeypatch.setattr(tuning.CpuTuning, "scattered_bytes", 200)
     lowered = _lowered(monkeypatch, case, 16)
-    on_two = _lowered(monkeypatch, case, 2).as_text().count("stablehlo.while")
-    assert lowered.as_text().count("stablehlo.while") == on_two + shares - 1
-
     operands, cotangent, train = case.operands(), case.cotangent(), lowered.compile()
     found = train(operands, cotangent)
     assert_trees_close(found, case.expected(operands, cotangent), TOLERANCE[case.dtype])
@@ -88,4 +85,4 @@ def test_too_many_samples_for_one_output_are_refused(implementation):
 def test_xla_does_not_fold_the_places_of_constant_points(implementation):
     points = np.random.default_rng(0).uniform(0, 8, (100, 2))
     sample = jax.jit(lambda x: jax_dcn.sample_points(x, points, interpolation="nearest"))
-    assert " reduce(" in sample.lower(np.ones((8, 8, 2))).compile().as_text()
+    assert " reduce(" in sample.lower(np.ones((8, 8, 64), np.int32)).compile().as_text()

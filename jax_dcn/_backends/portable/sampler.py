@@ -12,12 +12,14 @@ from jax import lax
 
 from jax_dcn._backends.base import Problem
 from jax_dcn._backends.locate import locate, pixels_per_offset
-from jax_dcn._backends.portable.gradient import XGradient
+from jax_dcn._backends.portable.scatter import add_rows
 from jax_dcn._backends.portable.tables import BorderedTable, Samples, Table
-from jax_dcn._backends.portable.tuning import Tuning
+from jax_dcn._backends.portable.tuning import Tuning, largest_divisor
+from jax_dcn._backends.ranges import get_range
 from jax_dcn._backends.tiled import Sampler, Tile
 from jax_dcn._geometry import corner_weights
 from jax_dcn._static.roles import Arrays
+from jax_dcn._static.sizes import is_static
 
 _WIDE = 64  # The channels of an offset group from which locating is a small share of sampling.
 
@@ -26,12 +28,17 @@ def _weighted_sum(values: Iterable[jax.Array], weights: Iterable[Any]) -> jax.Ar
     return functools.reduce(operator.add, map(operator.mul, values, weights))
 
 
+def _side_weight(fraction: jax.Array, side: jax.Array) -> jax.Array:
+    """`fraction` on side 1 and `1 - fraction` on side 0. LLVM would clone a loop for a choice."""
+    high = side.astype(fraction.dtype)
+    return (1 - high) + (2 * high - 1) * fraction
+
+
 class RowSampler(Sampler):
     def __init__(self, problem: Problem, tuning: Tuning) -> None:
         super().__init__(problem)
         self.tuning, self.column_dtype = tuning, self.wide
         self.table = (BorderedTable if BorderedTable.pays(problem) else Table)(problem)
-        self.x_gradient = XGradient(self.table, tuning, problem.is_sparse)
 
     def _stage_bytes(self) -> int:
         """One position's share of an intermediate array."""
@@ -110,8 +117,8 @@ class RowSampler(Sampler):
         zeros = jnp.zeros_like(self.x, self.wide, (tile.size, self.groups, self.width))
         return lax.collapse(lax.scan(add_tap, zeros, (self._by_tap(tile), weights))[0], 1)
 
-    def new_x_gradient(self) -> Any:
-        return self.x_gradient.zeros()
+    def new_x_gradient(self) -> jax.Array:
+        return jnp.zeros_like(self.table.rows, self.wide)
 
     def backward(
         self, tile: Tile, cotangent: jax.Array, x_gradient: Any, wanted: Collection[str]
@@ -154,11 +161,38 @@ class RowSampler(Sampler):
                 weights = functools.partial(corner_weights, samples.fractions, samples.mask)
                 fields["offsets"] = [blend(weights(axis)) for axis in range(self.grid.rank)]
         if "x" in wanted:
-            x_gradient = self.x_gradient.add(x_gradient, samples, cotangent)
+            x_gradient = self._scatter(x_gradient, samples, cotangent)
         return x_gradient, fields
 
+    def _scatter(self, total: jax.Array, samples: Samples, cotangent: jax.Array) -> jax.Array:
+        """Adds a row of the cotangent to the corners of each flat sample.
+
+        A step adds one corner of as many samples as fit the cache. XLA scatters on one thread, and
+        on 16 cores separate loops for shares of the channels were no faster than this one.
+        """
+        count, rank = cotangent.shape[0], len(samples.fractions)
+        pieces = 1
+        if is_static(count):
+            pieces = largest_divisor(
+                count, count * self.width * self.wide.itemsize // self.tuning.scattered_bytes
+            )
+        size = count // pieces
+
+        def add_corner(step: jax.Array, total: jax.Array) -> jax.Array:
+            step = jnp.int32(step)
+            start = (step >> rank) * size if pieces > 1 else jnp.int32(0)
+            sides = [(step >> (rank - 1 - axis)) & 1 for axis in range(rank)]
+            (place, fractions, mask), rows = jax.tree.map(
+                lambda array: get_range(array, start, size), (samples, cotangent)
+            )
+            factors = [*([] if mask is None else [mask]), *map(_side_weight, fractions, sides)]
+            parts = rows * functools.reduce(operator.mul, factors)[:, None]
+            return add_rows(total, self.table.corner(place, sides), parts, self.table.mode)
+
+        return lax.fori_loop(0, pieces << rank, add_corner, total, unroll=self.tuning.unrolls)
+
     def finish_x_gradient(self, x_gradient: Any) -> jax.Array:
-        return self.x_gradient.joined(x_gradient)
+        return self.table.to_x(x_gradient)
 
 
 class LabelSampler(RowSampler):
