@@ -172,10 +172,8 @@ def main() -> None:
     arguments = parser.parse_args()
     # Each process then holds only what it is using. The card's clock does not see allocations.
     os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
-    if arguments.sweep:  # A command buffer would replay its first launches.
-        os.environ["XLA_FLAGS"] = (
-            f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer="
-        )
+    # A command buffer would replay its first launches in a sweep, and that allocator breaks one.
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer="
     if not (count := min(arguments.processes, len(list(_chosen(arguments))))):
         parser.error("no case matches --cases and --sides")
     print(f"{METHOD}\n", flush=True)

@@ -55,8 +55,10 @@ class Filter:
     def kernel_cotangent(self, columns: jax.Array, cotangent: jax.Array) -> jax.Array:
         matrices, wide = self._column_matrices(columns), wide_dtype(cotangent.dtype)
         rows, axis = self._by_group(cotangent), 1
-        if self.transposes_cotangent:  # The barrier keeps XLA from undoing the transpose.
-            rows, axis = lax.optimization_barrier(rows.swapaxes(1, 2)), 2
+        if self.transposes_cotangent:
+            # XLA would undo the transpose by choosing a layout, which a flat array does not have.
+            rows, axis = rows.swapaxes(1, 2), 2
+            rows = lax.optimization_barrier(rows.ravel()).reshape(rows.shape)
         product = self._product(matrices, rows, (1, axis), wide)
         return self._from_groups(product).reshape(self.kernel.shape)
 

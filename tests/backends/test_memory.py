@@ -47,8 +47,9 @@ def temporaries(function, *arguments):
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
-def bound(function, arguments, workspace=64 * MIB):
+def bound(function, arguments, workspace=None):
     """An output counts where it is larger than the operands, as per-example gradients are."""
+    workspace = workspace or (256 if jax.default_backend() == "gpu" else 64) * MIB  # The defaults.
     largest = max(wide_bytes(arguments), wide_bytes(jax.eval_shape(function, *arguments)))
     return workspace + 2 * largest
 
@@ -364,7 +365,10 @@ def test_random_shared_axes_keep_the_bound(implementation, case):
 
 def test_a_symbolic_batch_of_kernel_gradients(implementation):
     def each(x, kernel, offsets):
-        return jax.grad(lambda k: jnp.sum(jax_dcn.deform_conv(x, k, offsets) ** 2))(kernel)
+        def loss(kernel):
+            return jnp.sum(jax_dcn.deform_conv(x, kernel, offsets, workspace_bytes=64 * MIB) ** 2)
+
+        return jax.grad(loss)(kernel)
 
     def shapes(batch):
         return like(batch, 32, 32, 64), like(3, 3, 64, 64), like(batch, 32, 32, 1, 9, 2)

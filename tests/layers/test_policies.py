@@ -39,6 +39,7 @@ def test_results_saveable_leaves_no_operator_or_product_to_compute_again(name, d
 
 
 @pytest.mark.only("ffi")
+@pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="counts the CPU's kernels")
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_results_saveable_spares_a_call_of_the_forward_kernel(implementation, is_sharded):
     layer = twins("DeformConv")[0]

@@ -17,7 +17,6 @@ struct alignas(8) Slot {
 
 template <int Rank, class Real>
 struct ColumnsPlan {
-  Bands bands;
   Divisor lanes;  // Of a team. For gradients, they are a power of two.
   uint32_t warp_samples;
   bool has_extra_rows;
@@ -58,8 +57,7 @@ __global__ void __launch_bounds__(kBlockThreads, (kResidentBlocks<T, Rank>))
   const uint32_t first = (blockIdx.x * kBlockWarps + block_warp()) * plan.warp_samples;
   const uint32_t count = min(plan.warp_samples, tile.samples - min(first, tile.samples));
   const bool owns_sample = warp_lane() < count;
-  SampleId id = SampleId::of(tile, owns_sample ? first + warp_lane() : 0);
-  id.row = plan.bands.row(id.row);
+  const SampleId id = SampleId::of(tile, owns_sample ? first + warp_lane() : 0);
   const Fetched<Rank, Real> fetched(tile, part, id);
   const Sample<Rank, Real> sample(tile, part, id, {tile, part, id.row}, fetched);
   const Slot own_slot = {layout.line(id), id.group * tile.width};
@@ -72,7 +70,7 @@ __global__ void __launch_bounds__(kBlockThreads, (kResidentBlocks<T, Rank>))
     PerCorner<Rank, Real> dots = {};
     const T* line = row_at(first_line, slot.line, layout.width.value);
     const uint32_t end = slot.first_channel + tile.width;
-    JAX_DCN_UNROLL_BY(Rank == 0 || Count == 1 ? 4 : 1)
+    JAX_DCN_UNROLL_BY((kColumnsUnrolling<Rank, Count>))
     for (uint32_t channel = slot.first_channel + lane * Count; channel < end;
          channel += lanes * Count) {
       const T* entry = line + (layout.groups > 1 ? layout.within_line(channel) : channel);
@@ -121,7 +119,6 @@ void launch_columns(Launcher& on, const T* x, const Columns<const T>& layout,
     const uint32_t lanes = columns_lanes(tile.width / kCount, tile.width * sizeof(T), Pulls);
     SharedLayout shared;
     const ColumnsPlan<kRank, Wide<T>> plan{
-        Bands::of(tile, columns_band_bits(int64_t{tile.grid.taps} * tile.channels * sizeof(T))),
         Divisor::of(lanes),
         columns_warp_samples(tile.parts * tile.samples, lanes, on.card.processors),
         results.columns.data &&

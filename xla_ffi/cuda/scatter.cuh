@@ -75,8 +75,7 @@ struct ScatterPlan {
   Teams teams;
   Divisor levels, level_taps[kMaxLevels];
   uint32_t block_samples[kMaxLevels];
-  uint32_t pitch;    // See `PackedCell::of`.
-  bool interleaves;  // Whether neighbouring teams take neighbouring samples, and not runs.
+  uint32_t pitch;  // See `PackedCell::of`.
   // These three have an entry for each of the block's samples. A line is the cotangent's.
   SharedArray<PackedCell<Rank>> cells;
   SharedArray<PerCorner<Rank, Real>> weights;
@@ -193,12 +192,10 @@ __global__ void __launch_bounds__(kBlockThreads, (kResidentBlocks<T, Rank>))
   const uint32_t count = sort_samples<Rank>(tile, plan, cotangent, patch, level, group);
   const Level map = tile.grid.levels[level];
   const uint32_t lanes = plan.teams.lanes.value, lane = plan.teams.lanes.pop(team);
-  const uint32_t teams = kBlockThreads / lanes;
   // An odd length spreads the teams' places over the memory banks.
-  const uint32_t run = plan.interleaves ? 1 : ceil_div(count, teams) | 1;
-  const uint32_t begin = team * run, stride = plan.interleaves ? teams : 1;
-  const uint32_t end = plan.interleaves ? count : min(begin + run, count);
-  if (team >= teams || begin >= end) return;
+  const uint32_t run = ceil_div(count, kBlockThreads / lanes) | 1;
+  const uint32_t begin = team * run, end = min(begin + run, count);
+  if (begin >= end) return;
 
   for (uint32_t range = blockIdx.z; range < plan.teams.ranges; range += gridDim.z) {
     const uint32_t within = (range * lanes + lane) * Count, channel = group * tile.width + within;
@@ -215,11 +212,11 @@ __global__ void __launch_bounds__(kBlockThreads, (kResidentBlocks<T, Rank>))
       lines[slot] = Stored<T, Count>::load(row_at(first_line, line, cotangent.width.value));
     };
     JAX_DCN_UNROLL
-    for (int slot = 0; slot < kLinesAhead; ++slot) fetch(slot, begin + slot * stride);
+    for (int slot = 0; slot < kLinesAhead; ++slot) fetch(slot, begin + slot);
     CornerSums<Rank, Real, Count> held(map);
     for (uint32_t place = begin; place < end;) {
       JAX_DCN_UNROLL
-      for (int slot = 0; slot < kLinesAhead; ++slot, place += stride) {
+      for (int slot = 0; slot < kLinesAhead; ++slot, ++place) {
         if (place >= end) break;
         const PackedCell<Rank> cell = plan.cells[samples[slot]];
         const PerCorner<Rank, Real> weights = plan.weights[samples[slot]];
@@ -231,7 +228,7 @@ __global__ void __launch_bounds__(kBlockThreads, (kResidentBlocks<T, Rank>))
         for (int corner = 0; corner < 1 << Rank; ++corner) {
           held.sums[corner].add(incoming, weights[corner]);
         }
-        fetch(slot, place + kLinesAhead * stride);
+        fetch(slot, place + kLinesAhead);
       }
     }
     held.move_to({}, map, gradient, tile.channels);
@@ -275,7 +272,6 @@ void launch_scatter(Launcher& on, const Columns<const T>& cotangent, Wide<T>* x_
     plan.block_samples[level] = ceil_div(tile.rows * taps[level], patches);
   }
   plan.bands = Bands::of(tile, scatter_band_bits(ceil_div(capacity, most_taps)));
-  plan.interleaves = scatter_interleaves(tile.width * sizeof(Wide<T>));
   const uint32_t blocks = index_product({patches, grid.level_count, tile.groups.value});
   on.launch_blocks<scatter_kernel<T, Rank, Count>>({blocks, shared.bytes, plan.teams.ranges}, plan,
                                                    cotangent, x_gradient);

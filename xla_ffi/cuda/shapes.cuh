@@ -1,5 +1,6 @@
 // The shapes of all launches. The times are microseconds on an H100, in bfloat16 unless they are a
-// warp's, on the cases of `python -m benchmarks.gpu`. docs/gpu.md says which code gave them.
+// warp's, on the cases of `python -m benchmarks.gpu`. Each set of times is from one run, while
+// version 0.4.0 was tuned.
 #pragma once
 
 #include <map>
@@ -34,17 +35,21 @@ inline uint32_t sums_band_bits() { return tuned("sums_band_bits", 3); }
 
 // ---- columns.cuh
 
-// Bands would split the sectors of a short row: a one-channel volume takes 361 with them, and 319
-// without. For longer rows they change little.
-inline uint32_t columns_band_bits(int64_t row_bytes) {
-  return tuned("columns_band_bits", row_bytes >= 128 ? 2 : 0);
-}
+// This kernel takes the positions in rows. With bands, a warp of 64 channels took 109 and not 96.
 
-// c4_batch16's columns take 150 with 16 lanes, 162 with 8 and 153 with 32. The gradients of a
-// three-channel warp take 457 with one lane, and 480 with four.
+// The vectors that a lane has in flight. Four in 3D take so many registers that a one-channel
+// volume took 442 and not 319.
+template <int Rank, int Count>
+constexpr int kColumnsUnrolling = Rank == 0 || (Count == 1 && Rank < 3) ? 4 : 1;
+
+// c4_batch16's columns take 164 with 16 lanes, 170 with 8 and 160 with 32; RAFT's correlation 101,
+// 92 and 131. The gradients of a three-channel warp take 388 with one lane, and 481 with four. For
+// gradients the lanes are rounded down: groups of five vectors take 310 with four, and 370 with
+// eight.
 inline uint32_t columns_lanes(uint32_t vectors, size_t group_bytes, bool pulls) {
   const uint32_t most = tuned("columns_lanes", group_bytes < 16 ? 1 : 16);
-  return pulls ? std::min(most, 1u << bits_to_hold(vectors)) : Teams::of(vectors, most).lanes.value;
+  return pulls ? std::min(most, (1u << bits_to_hold(vectors + 1)) / 2)
+               : Teams::of(vectors, most).lanes.value;
 }
 
 // A warp takes fewer samples until each multiprocessor has 64 warps. With 16, c5_batch16's columns
@@ -83,10 +88,6 @@ inline uint32_t scatter_block_samples(int64_t samples, bool is_compact, int proc
 // A patch is about square. A three-channel warp takes 535 with 8x256 positions, and 423 with 32x64.
 inline uint32_t scatter_band_bits(uint32_t positions) {
   return tuned("scatter_band_bits", std::min(bits_to_hold(positions) / 2, 5u));
-}
-
-inline bool scatter_interleaves(size_t group_bytes) {
-  return tuned("scatter_interleaves", group_bytes < 16);
 }
 
 // The side of the square of cells that `kBins` holds, or a little more than that of the cube.

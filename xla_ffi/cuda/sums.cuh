@@ -159,14 +159,14 @@ __global__ void __launch_bounds__(kBlockThreads, (kResidentBlocks<T, Rank>))
   });
 }
 
-// Returns whether the tile suits that kernel, which reads a cotangent once for all taps.
+// Returns whether the tile suits that kernel, which reads a cotangent once for all taps. On an
+// H100, it takes two thirds to three quarters of the time of the kernel in columns.cuh.
 template <class T>
 bool try_sum_gradients(Launcher& on, const T* x, const Columns<const T>& cotangent,
                        const FieldGradients& gradients) {
   constexpr int kCount = kVectorBytes / sizeof(T);
   const uint32_t vectors = on.tile.width / kCount;
   if constexpr (sizeof(T) < 8) {
-    if (!tuned("sum_gradients", 1)) return false;
     if (cotangent.taps > 1 || on.call.grid.taps == 1 || on.call.grid.nearest ||
         !on.moves_whole(kCount) || vectors > kWarpLanes || (vectors & (vectors - 1)))
       return false;
