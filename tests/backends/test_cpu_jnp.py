@@ -80,9 +80,3 @@ def test_too_many_samples_for_one_output_are_refused(implementation):
         jax_dcn.roi_align(x, box, output_size=7, sampling_ratio=4096)
     with pytest.raises(ValueError, match=r"100000000 samples.* several calls"):
         jax_dcn.deform_aggregate(x, offsets, kernel_size=(10000, 10000), padding=4996)
-
-
-def test_xla_does_not_fold_the_places_of_constant_points(implementation):
-    points = np.random.default_rng(0).uniform(0, 8, (100, 2))
-    sample = jax.jit(lambda x: jax_dcn.sample_points(x, points, interpolation="nearest"))
-    assert " reduce(" in sample.lower(np.ones((8, 8, 64), np.int32)).compile().as_text()

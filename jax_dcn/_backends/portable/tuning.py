@@ -167,6 +167,4 @@ def _reduce(
 ) -> list[jax.Array]:
     """Reduces each of the arrays, all in one operation."""
     initial = [np.array(value, a.dtype) for value, a in zip(identities, arrays, strict=True)]
-    # XLA would take many seconds to fold the reduction of a million constants while it compiles.
-    initial = lax.optimization_barrier(initial)
     return lax.reduce(arrays, initial, lambda a, b: list(map(combine, a, b)), (axis,))
