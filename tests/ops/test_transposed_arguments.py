@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import subjaxprs
 
 from jax_dcn import deform_conv_transpose
 from tests.cases import assert_close, thorough
@@ -33,7 +34,13 @@ def test_the_transposed_gradient_keeps_no_image_of_zeros():
     operands = spread_operands()
     result, pull = jax.eval_shape(lambda *arrays: jax.vjp(TRANSPOSED, *arrays), *operands)
     program = jax.make_jaxpr(lambda pull, g: pull(g))(pull, result).jaxpr
-    terms = [eqn for eqn in program.eqns if eqn.primitive.name == "deform"]
+
+    def equations(jaxpr):  # Newer releases of JAX keep an operator's call as a call.
+        yield from jaxpr.eqns
+        for inner in subjaxprs(jaxpr):
+            yield from equations(inner)
+
+    terms = [eqn for eqn in equations(program) if eqn.primitive.name == "deform"]
     images = {v for eqn in terms for v in eqn.invars if v.aval.shape == result.shape}
     assert (len(terms), len(images)) == (2, 1)
 
