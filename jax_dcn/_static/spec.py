@@ -74,6 +74,12 @@ class Spec:
         return self.interpolation == "nearest"
 
     @property
+    def precision_names(self) -> set[str]:
+        """The precision of each factor of a product, in lower case."""
+        each = self.precision if isinstance(self.precision, tuple) else (self.precision,)
+        return {str(precision).lower() for precision in each}
+
+    @property
     def is_separable(self) -> bool:
         """Whether an output reads a whole rectangle of pixels, with a weight for each axis."""
         return self.operator == "pool" or INTERPOLATIONS[self.interpolation] > 2

@@ -19,8 +19,7 @@ _CHANNELS = ("x", "kernel", "cotangent", "result")
 def _dtypes(problem: Problem) -> tuple[Any, Any]:
     """The dtypes of the channels and of the sums. bfloat16 is kept if the precision allows."""
     wide = wide_dtype(*(array.dtype for array in problem.operands.values()))
-    precision = problem.spec.precision
-    names = {str(p).lower() for p in (precision if isinstance(precision, tuple) else (precision,))}
+    names = problem.spec.precision_names
     rounds = "kernel" not in problem.operands or names <= {"default", "bfloat16", "fastest"}
     narrow = problem.operands["x"].dtype == jnp.bfloat16 and wide == np.float32
     narrow &= rounds and not problem.directions

@@ -34,11 +34,10 @@ def takes(problem: Problem) -> bool:
     if spec.operator != "conv" or problem.cotangent is not None or spec.feature_groups > 1:
         return False
     x, kernel, groups = operands["x"], operands["kernel"], offset_groups(operands)
-    precisions = spec.precision if isinstance(spec.precision, tuple) else (spec.precision,)
     fields = [operands[role] for role in ("offsets", "mask") if role in operands]
     samples = problem.positions * groups * spec.grid.tap_count
     return (
-        {str(precision).lower() for precision in precisions} <= _ROUNDING
+        spec.precision_names <= _ROUNDING
         and x.dtype == kernel.dtype
         and x.dtype.itemsize <= 4
         and x.shape[-1] // groups * x.dtype.itemsize % _VECTOR_BYTES == 0
